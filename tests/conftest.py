@@ -1,0 +1,118 @@
+"""Fixtures: a PostgreSQL server for each test process, and fresh databases for each test."""
+
+import os
+from contextlib import contextmanager
+
+import pytest
+
+from tests.support.databases import DuckDB, SQLite
+from tests.support.pooler import Pooler
+from tests.support.programs import MissingProgram
+from tests.support.proxy import Proxy
+from tests.support.server import PostgresServer
+
+ORDERS = """
+CREATE TABLE orders (
+    id bigserial PRIMARY KEY,
+    status text NOT NULL DEFAULT 'new',
+    amount numeric(12, 2),
+    updated_at timestamptz NOT NULL DEFAULT now()
+);
+CREATE INDEX ON orders (updated_at);
+INSERT INTO orders (status, amount, updated_at)
+SELECT (ARRAY['new', 'paid', 'shipped'])[n % 3 + 1], n * 1.25, now() - (301 - n) * interval '1 hour'
+FROM generate_series(1, 300) AS n;
+"""
+
+
+@contextmanager
+def skipping_if_missing():
+    """Skip where a server program is missing, except in CI, where a skip would pass for a success."""
+    try:
+        yield
+    except MissingProgram as missing:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(missing))
+
+
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def server():
+    with skipping_if_missing(), PostgresServer() as running:
+        yield running
+
+
+@pytest.fixture
+def own_server():
+    """A server for one test, which may restart or reconfigure it."""
+    with skipping_if_missing(), PostgresServer() as running:
+        yield running
+
+
+@pytest.fixture
+def pooler(server):
+    with skipping_if_missing(), Pooler(server) as running:
+        yield running
+
+
+@pytest.fixture
+def proxy(server):
+    with Proxy(server) as running:
+        yield running
+
+
+@pytest.fixture
+def pg(server):
+    """An empty PostgreSQL source."""
+    database = server.new_database()
+    yield database
+    server.drop_database(database)
+
+
+@pytest.fixture
+def pg_target(server):
+    database = server.new_database()
+    yield database
+    server.drop_database(database)
+
+
+@pytest.fixture
+def duck(tmp_path):
+    return DuckDB(tmp_path / "target.duckdb")
+
+
+@pytest.fixture
+def lite(tmp_path):
+    return SQLite(tmp_path / "target.db")
+
+
+@pytest.fixture
+def duck_source(tmp_path):
+    return DuckDB(tmp_path / "source.duckdb")
+
+
+@pytest.fixture
+def lite_source(tmp_path):
+    return SQLite(tmp_path / "source.db")
+
+
+@pytest.fixture(params=["postgres", "duckdb", "sqlite"], ids="from_{}".format)
+def source(request):
+    """An empty source of each kind."""
+    return request.getfixturevalue({"postgres": "pg", "duckdb": "duck_source", "sqlite": "lite_source"}[request.param])
+
+
+@pytest.fixture(params=["postgres", "duckdb", "sqlite"], ids="into_{}".format)
+def target(request):
+    """An empty target of each kind."""
+    return request.getfixturevalue({"postgres": "pg_target", "duckdb": "duck", "sqlite": "lite"}[request.param])
+
+
+@pytest.fixture
+def orders(pg):
+    """`pg` with 300 orders, stamped an hour apart; the newest, id 300, is an hour old."""
+    pg.run(ORDERS)
+    return pg

@@ -1,0 +1,1 @@
+"""Real servers, database handles and checks that the tests and the benchmarks share."""
