@@ -1,0 +1,104 @@
+"""Time tidegate, its peers and psql on the same table and the same server, and check every copy."""
+
+import argparse
+import json
+import os
+import platform
+import sys
+from pathlib import Path
+
+from benchmarks import environments, orders, report
+from benchmarks.measure import BenchmarkError
+from benchmarks.results import summarise
+from benchmarks.suites import SUITES
+from benchmarks.trial import Setup, Trial
+from tests.support.programs import MissingProgram
+from tests.support.server import PostgresServer
+
+TARGETS = ("duckdb", "postgres")
+PEERS = ("dlt", "reladiff")
+TOOLS = ("tidegate", "floor", *PEERS)
+FEWEST_ROWS = 20_000  # the smallest change is one row in this many
+# The trial vacuums and checkpoints between runs, so that neither lands in one tool's time by chance.
+SERVER_SETTINGS = {
+    "fsync": "on",
+    "shared_buffers": "1GB",
+    "autovacuum": "off",
+    "max_wal_size": "8GB",
+    "checkpoint_timeout": "1h",
+}
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("--rows", type=int, default=orders.STANDARD_ROWS, help="rows in the table; changes scale with it (%(default)s)")
+    add("--repeat", type=int, default=1, help="passes of each suite; the median time is shown (%(default)s)")
+    add("--suite", action="append", choices=SUITES, help="repeatable (all)")
+    add("--target", action="append", choices=TARGETS, help="repeatable (all)")
+    add("--only", action="append", choices=TOOLS, help="time only this tool; repeatable (all)")
+    add("--no-peers", action="store_true", help="leave out dlt and reladiff, for quick tuning")
+    add("--peers-python", metavar="PATH", help="an interpreter that has benchmarks/requirements.txt installed")
+    add("--json", type=Path, metavar="FILE", help="also write the results here")
+    arguments = parser.parse_args()
+    if arguments.rows < FEWEST_ROWS or arguments.repeat < 1:
+        parser.error(f"--rows must be at least {FEWEST_ROWS}, and --repeat at least 1")
+    return arguments
+
+
+def prepare(arguments, suites):
+    tools = tuple(tool for tool in arguments.only or TOOLS if not (arguments.no_peers and tool in PEERS))
+    if "tidegate" in tools:
+        environments.prepare_tidegate()
+    needs_peers = any(peer in tools for suite in suites.values() for peer in suite.PEERS)
+    peers_python = environments.prepare_peers(arguments.peers_python) if needs_peers else None
+    return Setup(arguments.rows, tuple(dict.fromkeys(arguments.target or TARGETS)), tools, peers_python)
+
+
+def describe(server, arguments):
+    return {
+        "rows": arguments.rows,
+        "passes": arguments.repeat,
+        "cores": os.cpu_count(),
+        "system": f"{platform.system()} {platform.machine()}",
+        "python": platform.python_version(),
+        "postgresql": server.database().value("SHOW server_version").split()[0],
+    }
+
+
+def run_pass(suite, server, template, setup):
+    cases = []
+    with Trial(server, template, setup) as trial:
+        for case in suite.run(trial):
+            print(f"done: {case.name}, into {case.target}", file=sys.stderr)
+            cases.append(case)
+    return cases
+
+
+def main():
+    arguments = parse_arguments()
+    suites = {name: SUITES[name] for name in arguments.suite or SUITES}
+    setup = prepare(arguments, suites)
+    with PostgresServer(**SERVER_SETTINGS) as server:
+        conditions = describe(server, arguments)
+        print(", ".join(f"{name}: {value}" for name, value in conditions.items()))
+        if setup.rows != orders.STANDARD_ROWS:
+            print(f"The goals are set for {orders.STANDARD_ROWS:,} rows.")
+        template = server.new_database()
+        orders.create(template, setup.rows)
+
+        records = {}
+        for name, suite in suites.items():
+            passes = [run_pass(suite, server, template, setup) for _ in range(arguments.repeat)]
+            cases = summarise(passes)
+            print(f"\n## {name}\n\n{suite.__doc__}\n\n{report.markdown(cases)}", flush=True)
+            records[name] = report.records(cases, passes)
+            if arguments.json:  # after each suite, so that a later failure does not lose this one
+                arguments.json.write_text(json.dumps(conditions | {"suites": records}, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (BenchmarkError, MissingProgram) as error:
+        sys.exit(f"benchmark failed: {error}")

@@ -1,0 +1,44 @@
+"""One run of dlt, tuned for speed. It runs in the peers' environment: dlt_job.py SOURCE TARGET STRATEGY"""
+
+import os
+import sys
+
+
+def replace(orders):
+    # `unique` gives a PostgreSQL target the index that later upserts need to be fast.
+    orders.apply_hints(primary_key="id", columns={"id": {"unique": True}}, write_disposition="replace")
+
+
+def upsert(orders):
+    disposition = {"disposition": "merge", "strategy": "upsert"}
+    orders.apply_hints(primary_key="id", columns={"id": {"unique": True}}, write_disposition=disposition)
+
+
+STRATEGIES = {"replace": replace, "upsert": upsert}
+
+
+def main(source, target, strategy):
+    os.environ["RUNTIME__DLTHUB_TELEMETRY"] = "false"
+    os.environ["DLT_DATA_DIR"] = os.path.abspath("dlt")  # its state goes when the working folder does
+
+    import dlt
+    from dlt.sources.sql_database import sql_table
+
+    orders = sql_table(
+        credentials=source.replace("postgresql:", "postgresql+psycopg2:"),
+        table="orders",
+        backend="connectorx",
+        backend_kwargs={"conn": source, "return_type": "arrow_stream"},
+        chunk_size=100_000,
+        reflection_level="full_with_precision",
+        incremental=dlt.sources.incremental("updated_at"),
+    )
+    STRATEGIES[strategy](orders)
+
+    connect = dlt.destinations.postgres if target.startswith("postgresql:") else dlt.destinations.duckdb
+    pipeline = dlt.pipeline("benchmark", destination=connect(target), dataset_name="loaded")
+    pipeline.run(orders, loader_file_format="parquet")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

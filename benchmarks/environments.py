@@ -1,0 +1,57 @@
+"""Get each tool ready to be timed: installed, and with its bytecode compiled."""
+
+import compileall
+import hashlib
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from benchmarks.measure import BenchmarkError
+
+REQUIREMENTS = Path(__file__).with_name("requirements.txt")
+COMPILE_LIBRARIES = """
+import compileall, sysconfig
+compileall.compile_dir(sysconfig.get_path("purelib"), quiet=2, workers=0)
+"""
+
+
+def prepare_tidegate():
+    package = importlib.util.find_spec("tidegate")
+    if package is None:
+        raise BenchmarkError(f"tidegate is not installed for {sys.executable}")
+    for folder in package.submodule_search_locations:  # an editable install lies outside the libraries' folder
+        compileall.compile_dir(folder, quiet=2)
+    _run(sys.executable, "-c", COMPILE_LIBRARIES)
+
+
+def prepare_peers(python=None):
+    """The interpreter that has dlt and reladiff: the one given, or one made on first use and then kept."""
+    python = Path(python).absolute() if python else _install_peers()
+    _run(python, "-c", COMPILE_LIBRARIES)
+    return python
+
+
+def _install_peers():
+    pins = hashlib.sha256(REQUIREMENTS.read_bytes() + sys.version.encode()).hexdigest()[:12]
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tidegate" / f"peers-{pins}"
+    python, finished = folder / "bin" / "python", folder / ".finished"
+    if not finished.exists():
+        print(f"Installing the peers in {folder}", file=sys.stderr)
+        shutil.rmtree(folder, ignore_errors=True)
+        if uv := shutil.which("uv") or shutil.which("uv", path=Path(sys.executable).parent):
+            _run(uv, "venv", "--python", sys.executable, folder)
+            _run(uv, "pip", "install", "--python", python, "-r", REQUIREMENTS)
+        else:
+            _run(sys.executable, "-m", "venv", folder)
+            _run(python, "-m", "pip", "install", "-r", REQUIREMENTS)
+        finished.touch()
+    return python
+
+
+def _run(*command):
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode != 0:
+        raise BenchmarkError(f"{command[0]} failed:\n{done.stderr}")

@@ -1,0 +1,42 @@
+"""Time a whole process, from start-up to exit."""
+
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+STOPWATCH = Path(__file__).with_name("stopwatch.py")
+NO_TELEMETRY = {"DO_NOT_TRACK": "1", "RUNTIME__DLTHUB_TELEMETRY": "false"}
+
+
+class BenchmarkError(Exception):
+    """A tool failed or gave a wrong result, so its time means nothing."""
+
+
+@dataclass(frozen=True)
+class Timing:
+    seconds: float
+    megabytes: float  # the peak of the largest process; the server's memory is not counted
+    read: int | None = None  # rows fetched from the source, where the tool tells
+
+
+def measure(command, folder):
+    """Run `command` in `folder`, and return its timing and its standard output."""
+    command = [str(part) for part in command]
+    with tempfile.NamedTemporaryFile("r") as report:
+        done = subprocess.run(
+            [sys.executable, "-I", "-S", STOPWATCH, report.name, *command],
+            cwd=folder,
+            env=os.environ | NO_TELEMETRY,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+        )
+        if done.returncode != 0:
+            output = (done.stdout + done.stderr)[-4000:]
+            raise BenchmarkError(f"{shlex.join(command)}\nexited with {done.returncode}:\n{output}")
+        seconds, peak_bytes = map(float, report.read().split())
+    return Timing(seconds, peak_bytes / 1e6), done.stdout

@@ -1,0 +1,80 @@
+"""The source table, and the changes made to it between runs."""
+
+from dataclasses import dataclass
+
+from benchmarks.measure import BenchmarkError
+
+STANDARD_ROWS = 2_000_000
+STATUSES = ["new", "paid", "packed", "shipped", "amended"]
+
+CREATE = """
+CREATE TABLE orders (
+    id bigint NOT NULL,
+    customer_id integer,
+    status text,
+    amount numeric(12, 2),
+    quantity integer,
+    note text,
+    paid boolean,
+    order_date date,
+    created_at timestamptz,
+    updated_at timestamptz
+)"""
+# `noise` scatters the values, so that they compress no better than real ones, yet are the same in every run.
+INSERT = """
+INSERT INTO orders
+SELECT id, noise % 200000, (ARRAY{statuses})[noise % 5 + 1],
+       (noise % 999983) * 0.01, noise % 19 + 1, CASE WHEN noise % 11 > 0 THEN 'ref ' || md5(id::text) END,
+       noise % 3 > 0, stamp::date, stamp, stamp
+FROM (SELECT id, abs(hashint8(id)::bigint) AS noise, {stamp} AS stamp
+      FROM generate_series({first}::bigint, {last}) AS id) AS seeds"""
+# Each changed row gets its own stamp. One stamp for all would have dlt re-read the whole batch as ties next time.
+NOW = "clock_timestamp()"
+
+
+@dataclass(frozen=True)
+class Change:
+    """Half of `changed` are updates, spread evenly over the table, and half are inserts."""
+
+    changed: int
+    deleted: int = 0
+
+    def __str__(self):
+        if not (self.changed or self.deleted):
+            return "no change"
+        return f"{self.changed:,} changed" + (f", {self.deleted:,} deleted" if self.deleted else "")
+
+
+def create(database, rows):
+    """Fill the table with a year of orders that ended yesterday."""
+    stamp = f"now() - interval '366 days' + id * (interval '365 days' / {rows})"
+    database.run(CREATE)
+    database.run(INSERT.format(statuses=STATUSES, stamp=stamp, first=1, last=rows))
+    database.run("ALTER TABLE orders ADD PRIMARY KEY (id); CREATE INDEX ON orders (updated_at)")
+    database.run("VACUUM ANALYZE orders")
+
+
+def apply(database, change):
+    last = database.value("SELECT max(id) FROM orders")
+    updates = change.changed // 2
+    inserts = change.changed - updates
+    statements = [
+        (f"DELETE FROM orders WHERE {_spread(change.deleted, last, offset=2)}", change.deleted),
+        (
+            f"""UPDATE orders SET status = 'amended', amount = amount + 1, updated_at = {NOW}
+                WHERE {_spread(updates, last, offset=1)}""",
+            updates,
+        ),
+        (INSERT.format(statuses=STATUSES, stamp=NOW, first=last + 1, last=last + inserts), inserts),
+    ]
+    with database.transaction() as connection:
+        for statement, intended in statements:
+            if (touched := connection.execute(statement).rowcount) != intended:
+                raise BenchmarkError(f"a change meant for {intended} rows touched {touched}: {statement}")
+    database.run("VACUUM ANALYZE orders")
+
+
+def _spread(count, last, offset):
+    """A condition for `count` evenly spaced ids. Steps are even, so offsets 1 and 2 never pick the same row."""
+    step = last // max(count, 1) // 2 * 2
+    return f"id IN (SELECT {offset} + n * {step}::bigint FROM generate_series(0, {count - 1}) AS n)"

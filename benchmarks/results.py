@@ -1,0 +1,106 @@
+"""What a suite measures, and the goals that it is held to."""
+
+import statistics
+from dataclasses import dataclass, replace
+
+from benchmarks.measure import Timing
+
+FIRST_LOAD = "first load"
+
+
+@dataclass(frozen=True)
+class Case:
+    """One line of the report. A tool that was left out has None for its timing."""
+
+    target: str
+    name: str
+    timings: dict[str, Timing | None]
+    goals: tuple = ()
+    note: str = ""
+
+    def ratio(self, tool, other):
+        """How many times as long as `other` the tool took."""
+        ours, theirs = self.timings.get(tool), self.timings.get(other)
+        return ours.seconds / theirs.seconds if ours and theirs else None
+
+
+# Each goal's `is_met(case, first_load)` is None where something that it needs was not measured.
+
+
+@dataclass(frozen=True)
+class FasterThan:
+    peer: str
+    times: float = 1
+
+    def __str__(self):
+        return f"faster than {self.peer}" if self.times == 1 else f"{self.times:g}x {self.peer}'s speed"
+
+    def is_met(self, case, first_load):
+        ratio = case.ratio(self.peer, "tidegate")
+        return None if ratio is None else ratio >= self.times
+
+
+@dataclass(frozen=True)
+class ShareOfFirstLoad:
+    most: float
+
+    def __str__(self):
+        return f"at most {self.most:g}x the first load"
+
+    def is_met(self, case, first_load):
+        share = share_of_first_load(case, first_load)
+        return None if share is None else share <= self.most
+
+
+@dataclass(frozen=True)
+class ReadsAtMost:
+    rows: int
+
+    def __str__(self):
+        return f"reads at most {self.rows:,}"
+
+    def is_met(self, case, first_load):
+        timing = case.timings["tidegate"]
+        return timing and timing.read <= self.rows
+
+
+@dataclass(frozen=True)
+class MemoryUnder:
+    megabytes: int
+
+    def __str__(self):
+        return f"under {self.megabytes} MB"
+
+    def is_met(self, case, first_load):
+        timing = case.timings["tidegate"]
+        return timing and timing.megabytes < self.megabytes
+
+
+SMALL_MEMORY = MemoryUnder(400)
+
+
+def share_of_first_load(case, first_load):
+    ours, first = case.timings["tidegate"], first_load.timings["tidegate"]
+    return ours.seconds / first.seconds if ours and first else None
+
+
+def summarise(passes):
+    """Fold the passes of a suite into one: the median time, and the most memory and rows read."""
+    return [
+        replace(
+            repeats[0],
+            timings={tool: _fold([case.timings[tool] for case in repeats]) for tool in repeats[0].timings},
+            note=next((case.note for case in repeats if case.note), ""),
+        )
+        for repeats in zip(*passes, strict=True)
+    ]
+
+
+def _fold(timings):
+    if None in timings:
+        return None
+    return Timing(
+        seconds=statistics.median(timing.seconds for timing in timings),
+        megabytes=max(timing.megabytes for timing in timings),
+        read=max((timing.read for timing in timings if timing.read is not None), default=None),
+    )

@@ -1,0 +1,5 @@
+"""A suite is a module whose `run(trial)` yields cases, and whose `PEERS` names the tools that it needs installed."""
+
+from benchmarks.suites import cursor, mirror
+
+SUITES = {"cursor": cursor, "mirror": mirror}

@@ -1,0 +1,63 @@
+"""How each tool is run. Every function times one whole process."""
+
+import json
+import os
+import shlex
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from benchmarks import orders
+from benchmarks.measure import BenchmarkError, measure
+from tests.support.programs import postgres_bin
+
+DLT_JOB = Path(__file__).with_name("dlt_job.py")
+DLT_SCHEMA = "loaded"
+
+
+def tidegate(command, source, copy, options=()):
+    timing, output = measure(
+        [sys.executable, "-m", "tidegate", command, source, copy.database, *options, "--json"], copy.folder
+    )
+    [table] = json.loads(output)["tables"]
+    return replace(timing, read=table.get("read"))
+
+
+def dlt(python, source, copy, strategy):
+    target = copy.database
+    if target.kind == "postgres":
+        target = target.as_role("postgres", "unused")  # dlt insists on a password, though the server asks for none
+    return measure([python, DLT_JOB, source, target, strategy], copy.folder)[0]
+
+
+def reladiff(python, source, copy):
+    """Compare every column, with a thread for each database and core. It must find the tables equal."""
+    target = copy.database.url if copy.database.kind == "postgres" else f"duckdb://main:@{copy.database.path}"
+    options = ["--key-columns", "id", "--columns", "%", "--assume-unique-key", "--threads", os.cpu_count()]
+    timing, differences = measure([python, "-m", "reladiff", source, "orders", target, "orders", *options], copy.folder)
+    if differences.strip():
+        raise BenchmarkError(f"reladiff reports differences between equal tables:\n{differences[:500]}")
+    return timing
+
+
+def psql_read(source, folder, where="true"):
+    """The floor for reading: the server sends the rows, and nobody looks at them."""
+    copy_out = f"COPY (SELECT * FROM orders WHERE {where}) TO STDOUT (FORMAT binary)"
+    return measure([*_psql(source, copy_out), "--output", "/dev/null"], folder)[0]
+
+
+def psql_pipe(source, copy):
+    """The floor for a first load into PostgreSQL: `psql | psql`, and then the key."""
+    reader = _psql(source, "COPY orders TO STDOUT (FORMAT binary)")
+    writer = _psql(
+        copy.database,
+        orders.CREATE,
+        "COPY orders FROM STDIN (FORMAT binary)",
+        "ALTER TABLE orders ADD PRIMARY KEY (id)",
+    )
+    return measure(["sh", "-c", f"{shlex.join(reader)} | {shlex.join(writer)} --single-transaction"], copy.folder)[0]
+
+
+def _psql(database, *statements):
+    commands = [f"--command={statement}" for statement in statements]
+    return [str(postgres_bin() / "psql"), "--no-psqlrc", "--set=ON_ERROR_STOP=1", f"--dbname={database}", *commands]
