@@ -24,7 +24,7 @@ class Timing:
 
 
 def measure(command, folder):
-    """Run `command` in `folder`, and return its timing and its standard output."""
+    """Run `command` in `folder`, and return its timing and the finished process."""
     command = [str(part) for part in command]
     with tempfile.NamedTemporaryFile("r") as report:
         done = subprocess.run(
@@ -39,4 +39,4 @@ def measure(command, folder):
             output = (done.stdout + done.stderr)[-4000:]
             raise BenchmarkError(f"{shlex.join(command)}\nexited with {done.returncode}:\n{output}")
         seconds, peak_bytes = map(float, report.read().split())
-    return Timing(seconds, peak_bytes / 1e6), done.stdout
+    return Timing(seconds, peak_bytes / 1e6), done

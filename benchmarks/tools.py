@@ -16,10 +16,10 @@ DLT_SCHEMA = "loaded"
 
 
 def tidegate(command, source, copy, options=()):
-    timing, output = measure(
+    timing, done = measure(
         [sys.executable, "-m", "tidegate", command, source, copy.database, *options, "--json"], copy.folder
     )
-    [table] = json.loads(output)["tables"]
+    [table] = json.loads(done.stdout)["tables"]
     return replace(timing, read=table.get("read"))
 
 
@@ -31,12 +31,18 @@ def dlt(python, source, copy, strategy):
 
 
 def reladiff(python, source, copy):
-    """Compare every column, with a thread for each database and core. It must find the tables equal."""
-    target = copy.database.url if copy.database.kind == "postgres" else f"duckdb://main:@{copy.database.path}"
-    options = ["--key-columns", "id", "--columns", "%", "--assume-unique-key", "--threads", os.cpu_count()]
-    timing, differences = measure([python, "-m", "reladiff", source, "orders", target, "orders", *options], copy.folder)
-    if differences.strip():
-        raise BenchmarkError(f"reladiff reports differences between equal tables:\n{differences[:500]}")
+    """Compare the tables, with a thread for each database and core. It must find them equal."""
+    columns = source.columns("orders")
+    target = copy.database.url
+    if copy.database.kind == "duckdb":
+        columns.remove("order_date")  # reladiff refuses DuckDB's DATE, so there it has less to do than tidegate
+        target = f"duckdb://{copy.database.path}"
+    options = ["--key-columns=id", "--assume-unique-key", f"--threads={os.cpu_count()}", "--stats"]
+    options += [f"--columns={column}" for column in columns if column != "id"]
+    timing, done = measure([python, "-m", "reladiff", source, "orders", target, "orders", *options], copy.folder)
+    # reladiff exits with 0 after an error too, so only its count shows that it did the work.
+    if f"{source.count('orders')} rows unchanged" not in done.stdout.splitlines():
+        raise BenchmarkError(f"reladiff did not find the tables equal:\n{done.stdout}{done.stderr}")
     return timing
 
 
