@@ -1,0 +1,89 @@
+"""Incremental data loading that loses no row.
+
+    result = tidegate.sync("postgresql://app@db/shop", "shop.duckdb", tables=["orders"], cursor="updated_at")
+
+Each function is the twin of a command, and takes its options by the same names: `--full-refresh` is
+`full_refresh=True`. What `__all__` lists is public; every submodule is private.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from tidegate.errors import BusyError, Error, LoadError, UsageError
+from tidegate.progress import Progress as _Progress
+from tidegate.results import Notice, Result, SchemaChange, TableLoad, TablePlan, TableStatus, TableVerification
+
+__version__ = "0.1.0"
+__all__ = [
+    "BusyError",
+    "Error",
+    "LoadError",
+    "Notice",
+    "Result",
+    "SchemaChange",
+    "TableLoad",
+    "TablePlan",
+    "TableStatus",
+    "TableVerification",
+    "UsageError",
+    "backfill",
+    "plan",
+    "reset",
+    "status",
+    "sync",
+    "verify",
+]
+
+logging.getLogger(__name__).addHandler(logging.NullHandler())
+
+_Address = str | os.PathLike[str]
+_Tables = str | Iterable[str] | None
+
+
+def sync(source: _Address, target: _Address, tables: _Tables = None, **options: Any) -> Result[TableLoad]:
+    """Load what changed. The first run loads everything.
+
+    If a table fails, the others are still loaded, and then an `Error` is raised that carries the result.
+    """
+    from tidegate.commands.sync import sync
+
+    return sync(source, target, tables, options, _Progress())
+
+
+def plan(source: _Address, target: _Address, tables: _Tables = None, **options: Any) -> Result[TablePlan]:
+    """Say what `sync` would do with these options, and why. Writes nothing."""
+    from tidegate.commands.plan import plan
+
+    return plan(source, target, tables, options, _Progress())
+
+
+def verify(source: _Address, target: _Address, tables: _Tables = None, **options: Any) -> Result[TableVerification]:
+    """Compare loaded tables with their source; `repair=True` mends them. Drift is a status, not an exception."""
+    from tidegate.commands.verify import verify
+
+    return verify(source, target, tables, options, _Progress())
+
+
+def backfill(source: _Address, target: _Address, tables: _Tables = None, **options: Any) -> Result[TableLoad]:
+    """Load the range from `from_` up to `to` again, of the cursor or of the column `by`."""
+    from tidegate.commands.backfill import backfill
+
+    return backfill(source, target, tables, options, _Progress())
+
+
+def status(target: _Address, tables: _Tables = None, **options: Any) -> Result[TableStatus]:
+    """Each table's watermark, last success and last failure."""
+    from tidegate.commands.status import status
+
+    return status(target, tables, options, _Progress())
+
+
+def reset(target: _Address, tables: _Tables = None, **options: Any) -> Result[TableStatus]:
+    """Set the watermark `to` a value, clear it, or `forget` the table. Touches no data."""
+    from tidegate.commands.status import reset
+
+    return reset(target, tables, options, _Progress())

@@ -1,0 +1,90 @@
+"""Apply `Changes` to a target table: stage, alter, upsert, and remove what the source no longer has."""
+
+from __future__ import annotations
+
+from tidegate import failpoints, transfer
+from tidegate.changes import Changes, Counts
+from tidegate.errors import Refusal
+from tidegate.filters import EVERYTHING, NOTHING, Filter, all_of
+from tidegate.job import Job
+from tidegate.modes import Landing, mode_for
+from tidegate.reshape import reshape
+from tidegate.source import Snapshot
+from tidegate.target import Transaction
+from tidegate.trackers.deletes import suspect_keys
+
+
+def apply(
+    snapshot: Snapshot, target: Transaction, job: Job, changes: Changes, advance: transfer.Advance
+) -> tuple[Landing, Counts]:
+    flow = job.flow
+    rows = snapshot.scan(flow.table, job.layout.sources, all_of(changes.rows, flow.scope, flow.due), changes.groups)
+
+    if job.is_empty or job.clears:  # nothing to compare with, so the rows go straight into the table
+        cleared = (
+            target.execute(f"DELETE FROM {target.relation(job.existing)}") if job.existing and not job.is_empty else 0
+        )
+        landing = Landing(target, reshape(target, job), job)
+        failpoints.reach("altered")
+        read = transfer.send(rows, job.layout, target, landing.relation, advance)
+        failpoints.reach("staged")
+        counts = Counts(read, deleted=0 if flow.mode == "replace" else cleared) + mode_for(landing).settle(read)
+        target.create_index(landing.table, flow.index)
+        failpoints.reach("applied")
+        _guard_deletes(job, max(cleared - counts.inserted, 0), cleared)
+        return landing, counts
+
+    # Staged first, so that an ALTER keeps readers out for as short a time as it can.
+    stage, read = transfer.stage(rows, job.layout, target, advance) if changes.rows != NOTHING else ("", 0)
+    failpoints.reach("staged")
+    landing = Landing(target, reshape(target, job), job)
+    failpoints.reach("altered")
+    mode, counts = mode_for(landing), Counts(read)
+    if job.last is None or job.last.index != flow.index or changes.mends:
+        counts += Counts(deleted=mode.take_over())
+        target.create_index(landing.table, flow.index)
+    if read:
+        counts += mode.upsert(stage, changes.covers)
+    failpoints.reach("applied")
+    if job.deletes == "ignore":
+        return landing, counts
+    within = EVERYTHING if flow.options.full_refresh else all_of(flow.scope, changes.deletes_within)
+    deleted = mode.remove_absent(stage, all_of(changes.covers, within)) if changes.covers != NOTHING else 0
+    if not changes.finds_deletes:
+        complete = flow.track == "xmin" and flow.key_is_unique and changes.deletes_within == EVERYTHING
+        deleted += _remove_lost_keys(snapshot, landing, suspect_keys(snapshot, landing, complete), within)
+    if deleted:
+        left = target.count(landing.table, job.live) if "%" in (flow.options.max_deletes or "") else 0
+        _guard_deletes(job, deleted, left + deleted - counts.inserted)
+    return landing, counts + Counts(deleted=deleted)
+
+
+def _remove_lost_keys(snapshot: Snapshot, landing: Landing, suspects: Filter, within: Filter) -> int:
+    if suspects == NOTHING:
+        return 0
+    flow = landing.flow
+    layout = landing.job.layout.only(flow.key) if flow.key else landing.job.layout
+    keys = snapshot.scan(flow.table, layout.sources, all_of(suspects, flow.scope))
+    stage, _ = transfer.stage(keys, layout, landing.target, lambda rows: None)
+    return mode_for(landing).remove_absent(stage, all_of(suspects, within))
+
+
+def _guard_deletes(job: Job, deleted: int, before: int) -> None:
+    options, last = job.flow.options, job.last
+    kept_before = last is not None and last.deletes != "apply" and job.deletes == "apply"
+    if deleted and last and kept_before and not (options.deletes or options.full_refresh or options.mode == "replace"):
+        stated = (
+            f"--deletes {last.deletes}" if "deletes" in last.options or "cursor" not in last.options else "--cursor"
+        )
+        raise Refusal(
+            f"The last run kept deleted rows, as it had {stated}, and this one would delete {deleted:,}. State"
+            f" {stated} again, or --deletes apply to delete them.",
+            "option_left_out",
+        )
+    limit = options.max_deletes
+    if limit and deleted > (before * float(limit[:-1]) / 100 if limit.endswith("%") else int(limit)):
+        raise Refusal(
+            f"This run would delete {deleted:,} rows, more than --max-deletes {limit} allows. Check the source; if"
+            " they are really gone, raise the limit for one run.",
+            "too_many_deletes",
+        )

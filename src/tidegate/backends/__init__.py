@@ -1,0 +1,103 @@
+"""Which backend serves an endpoint. A backend's driver is imported only when its endpoint is used."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from tidegate.errors import UsageError, did_you_mean, mask
+from tidegate.options import RunOptions
+from tidegate.target import Target
+
+Access = Literal["read", "write"]
+Address = str | os.PathLike[str]
+_SUFFIXES = {".duckdb": "duckdb", ".ddb": "duckdb", ".db": "sqlite", ".sqlite": "sqlite", ".sqlite3": "sqlite"}
+_FORMS = "Use postgresql://user@host/database, a .duckdb file, or a .db, .sqlite or .sqlite3 file."
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    backend: str
+    address: str = field(repr=False)  # a URL, which may hold a password, or a path
+    is_file: bool = False
+
+    def __str__(self) -> str:
+        return mask(self.address)
+
+    @property
+    def exists(self) -> bool:
+        return not self.is_file or (os.path.isfile(self.address) and os.path.getsize(self.address) > 0)
+
+    def is_same_file(self, other: Endpoint) -> bool:
+        return self.is_file and other.is_file and os.path.realpath(self.address) == os.path.realpath(other.address)
+
+    def require(self) -> None:
+        if self.is_file and not os.path.isfile(self.address):
+            folder = Path(self.address).parent
+            hint = did_you_mean(Path(self.address).name, os.listdir(folder) if folder.is_dir() else [])
+            raise UsageError(f"The file {self} does not exist.{hint or ' Check the path.'}", "no_such_file")
+
+    def connect(self, access: Access, options: RunOptions) -> Target:
+        """A new connection. Only `write` access creates a missing file."""
+        if access == "read":
+            self.require()
+        elif self.is_file and not Path(self.address).parent.is_dir():
+            raise UsageError(f"The folder of {self} does not exist. Create it first.", "no_such_file")
+        connection: Target = importlib.import_module(f"{__name__}.{self.backend}").connect(
+            self.address, access, options
+        )
+        return connection
+
+
+def endpoint(written: Address) -> Endpoint:
+    if not isinstance(written, str | os.PathLike):
+        raise UsageError(f"A {type(written).__name__} is no database address. {_FORMS}", "bad_endpoint")
+    text = os.fspath(written)
+    url = re.match(r"([A-Za-z][\w.-]*)(?:\+\w+)?://(.*)", text, re.DOTALL)
+    if not url:
+        return _file(text, None)
+    scheme, rest = url[1].lower(), url[2]
+    if scheme in ("postgresql", "postgres"):
+        return Endpoint("postgres", f"postgresql://{rest}")
+    if scheme not in ("duckdb", "sqlite"):
+        raise UsageError(f'tidegate does not know "{scheme}://". {_FORMS}', "bad_endpoint")
+    if not rest.startswith("/"):
+        raise UsageError(f"Write {scheme}:///relative/path or {scheme}:////absolute/path.", "bad_endpoint")
+    return _file(rest[1:], scheme)
+
+
+def _file(path: str, backend: str | None) -> Endpoint:
+    path = os.path.expanduser(path)
+    if os.path.isdir(path) or path in ("", ":memory:") or "\0" in path:
+        raise UsageError(f'"{path}" is not a database file. {_FORMS}', "bad_endpoint")
+    try:
+        header = _header(path)
+    except FileNotFoundError:
+        header = b""
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.", "bad_endpoint") from None
+    known = "sqlite" if header.startswith(b"SQLite format 3") else "duckdb" if header[8:12] == b"DUCK" else None
+    if header and (known is None or backend not in (None, known)):
+        raise UsageError(f"{path} is not a {backend or 'DuckDB or SQLite'} database. {_FORMS}", "bad_endpoint")
+    backend = known or backend or _SUFFIXES.get(Path(path).suffix.lower())
+    if backend is None:
+        raise UsageError(f'Cannot tell what kind of database "{path}" is. {_FORMS}', "bad_endpoint")
+    return Endpoint(backend, path, is_file=True)
+
+
+def _header(path: str) -> bytes:
+    # Closing a file drops every POSIX lock that this process holds on it, the application's own included.
+    # So a file that is open here already is read through that descriptor.
+    wanted = os.stat(path)
+    for name in os.listdir("/dev/fd") if os.path.isdir("/dev/fd") else ():
+        try:
+            if os.path.samestat(os.fstat(int(name)), wanted):
+                return os.pread(int(name), 16, 0)
+        except OSError:
+            continue
+    with open(path, "rb") as file:
+        return file.read(16)

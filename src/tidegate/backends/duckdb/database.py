@@ -1,0 +1,82 @@
+"""A DuckDB file as a source or a target."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+
+from tidegate.backends import Access
+from tidegate.backends.duckdb.connection import Connection
+from tidegate.backends.duckdb.dialect import DuckDBDialect
+from tidegate.backends.duckdb.session import DuckDBSession
+from tidegate.errors import BusyError
+from tidegate.options import RunOptions
+from tidegate.schema import Column, Listed, Table, TableName
+from tidegate.source import CursorFacts, Identity, OpenTransactions
+from tidegate.target import Target
+
+# DuckDB's lock on the file keeps other processes out. These keep the threads of this one apart.
+_locks: dict[tuple[str, str], threading.Lock] = {}
+
+
+class DuckDB(Target):
+    dialect: DuckDBDialect
+    default_schema = "main"
+
+    def __init__(self, path: str, access: Access, options: RunOptions) -> None:
+        self._path = os.path.realpath(path)
+        if access == "write" and os.path.isfile(path) and not os.path.getsize(path):
+            os.remove(self._path)  # as a killed run, or mktemp, leaves it; DuckDB will not open an empty file
+        self._connection = Connection(self._path, access)
+        self.dialect = DuckDBDialect(self._connection.query("SELECT current_database()")[0][0])
+
+    def identity(self) -> Identity:
+        return Identity(self.dialect.title, self._path)
+
+    def tables(self) -> list[Listed]:
+        found = self._connection.query(
+            "SELECT table_schema, table_name, table_type = 'VIEW' FROM information_schema.tables"
+            " WHERE table_catalog = current_database() ORDER BY ALL"
+        )
+        return [Listed(TableName(schema, name), is_view) for schema, name, is_view in found]
+
+    @contextmanager
+    def transaction(self) -> Iterator[DuckDBSession]:
+        held: list[threading.Lock] = []
+
+        def lock(name: TableName) -> None:
+            wanted = _locks.setdefault((self._path, self.dialect.fold(self.dialect.table(name))), threading.Lock())
+            if not wanted.acquire(blocking=False):
+                raise BusyError("Another run is loading this table. Try again when it has ended.")
+            held.append(wanted)
+
+        session = DuckDBSession(self._connection, self.dialect, lock)
+        try:
+            with self._connection.transaction():
+                yield session
+                for name in session.temporaries:
+                    session.execute(f"DROP TABLE {name}")
+        finally:
+            for one in held:
+                one.release()
+
+    def snapshot(self, tables: Sequence[Table] = ()) -> AbstractContextManager[DuckDBSession]:
+        return self.transaction()
+
+    def cursor_facts(self, table: Table, column: Column) -> CursorFacts:
+        return CursorFacts(column.type.kind)
+
+    def open_transactions(self) -> OpenTransactions:
+        if self._connection.shared:
+            return OpenTransactions(
+                unknown="this process has the file open elsewhere, and DuckDB lists no transactions"
+            )
+        return OpenTransactions()
+
+    def interrupt(self) -> None:
+        self._connection.interrupt()
+
+    def close(self) -> None:
+        self._connection.close()

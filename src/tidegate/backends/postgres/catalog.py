@@ -1,0 +1,151 @@
+"""What PostgreSQL's catalog says about tables and columns."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+
+from tidegate.backends.postgres.connection import Connection
+from tidegate.backends.postgres.dialect import PostgresDialect, type_of
+from tidegate.schema import TEXT, TIMESTAMPS, Column, Kind, Listed, Table, TableName, Type
+from tidegate.source import CursorFacts, Row
+
+_dialect = PostgresDialect()
+# Built-in types that name objects of their own database, or have no binary form: they travel as text.
+_LOCAL = re.compile(r"reg\w+|aclitem|pg_(?!lsn|snapshot)\w+|gtsvector|refcursor|unknown")
+
+_TABLES = """
+WITH RECURSIVE family(child, ancestor) AS (
+  SELECT inhrelid, inhparent FROM pg_inherits
+  UNION SELECT child, inhparent FROM family JOIN pg_inherits ON inhrelid = ancestor)
+SELECT n.nspname, c.relname, c.relkind IN ('v', 'm', 'f'), above.names
+FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+LEFT JOIN (SELECT child, json_agg(json_build_array(nspname, relname)) AS names
+           FROM family JOIN pg_class p ON p.oid = ancestor JOIN pg_namespace pn ON pn.oid = p.relnamespace
+           GROUP BY child) above ON above.child = c.oid
+WHERE c.relkind IN ('r', 'p', 'v', 'm', 'f') AND n.nspname !~ '^pg_' AND n.nspname <> 'information_schema'
+ORDER BY 1, 2"""
+
+_TABLE = """
+WITH RECURSIVE own AS (
+  SELECT c.oid, c.relkind FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+  WHERE n.nspname = {schema} AND c.relname = {name} AND c.relkind IN ('r', 'p', 'v', 'm', 'f')),
+parts(oid) AS (
+  SELECT inhrelid FROM pg_inherits JOIN own ON inhparent = own.oid
+  UNION SELECT inhrelid FROM pg_inherits JOIN parts ON inhparent = parts.oid)
+SELECT oid, relkind, has_table_privilege(oid, 'SELECT'), row_security_active(oid),
+  CASE WHEN relkind = 'v' THEN md5(pg_get_viewdef(oid)) END,
+  ARRAY(SELECT oid::bigint FROM parts ORDER BY 1),
+  EXISTS (SELECT FROM parts JOIN pg_class p USING (oid) WHERE p.relkind = 'f'),
+  ARRAY(SELECT DISTINCT attname::text FROM parts JOIN pg_attribute ON attrelid = parts.oid
+        WHERE attnum > 0 AND NOT attisdropped
+          AND attname NOT IN (SELECT attname FROM pg_attribute WHERE attrelid = own.oid)),
+  (SELECT json_agg(names ORDER BY NOT indisprimary, indnkeyatts, indexrelid) FROM pg_index, LATERAL (
+     SELECT array_agg(attname ORDER BY k.place) AS names, bool_and(attnotnull) AS required
+     FROM unnest(indkey::int2[]) WITH ORDINALITY k(number, place)
+     JOIN pg_attribute ON attrelid = indrelid AND attnum = k.number WHERE k.place <= indnkeyatts) keyed
+   WHERE indrelid = own.oid AND indisunique AND indisvalid AND indpred IS NULL AND indexprs IS NULL AND required)
+FROM own"""
+
+# Follows domains down to their base type, and an array down to its item's.
+_COLUMNS = """
+WITH RECURSIVE step(number, name, required, type, modifier, listed, depth) AS (
+  SELECT *, 0, 0 FROM ({attributes}) given
+  UNION ALL
+  SELECT number, name, required, CASE WHEN typtype = 'd' THEN typbasetype ELSE typelem END,
+         CASE WHEN typtype = 'd' THEN typtypmod ELSE modifier END, listed + (typtype <> 'd')::int, depth + 1
+  FROM step JOIN pg_type ON pg_type.oid = type WHERE typtype = 'd' OR typinput = 'array_in'::regproc)
+SELECT DISTINCT ON (number) number, name, required, typname, modifier, listed, format_type(type, modifier),
+  type < 10000 AND typtype <> 'c', scale(0::money::numeric),
+  ARRAY(SELECT pg_enum.oid || ':' || enumlabel FROM pg_enum WHERE enumtypid = type ORDER BY 1)
+FROM step JOIN pg_type ON pg_type.oid = type ORDER BY number, depth DESC"""
+
+_CURSOR = """
+SELECT c.relkind, a.atthasdef,
+  (SELECT json_agg(json_build_array(tgtype, prosrc || ' ' || replace(encode(tgargs, 'escape'), E'\\\\000', ' ')))
+   FROM pg_trigger JOIN pg_proc p ON p.oid = tgfoid WHERE tgrelid = c.oid AND tgenabled IN ('O', 'A')),
+  s.seqcache, s.seqincrement,
+  CASE WHEN has_sequence_privilege(s.seqrelid, 'SELECT, USAGE') THEN pg_sequence_last_value(s.seqrelid) END
+FROM pg_class c JOIN pg_attribute a ON a.attrelid = c.oid AND a.attname = {column}
+LEFT JOIN pg_sequence s ON s.seqrelid IN (
+  SELECT refobjid FROM pg_depend JOIN pg_attrdef d ON d.oid = objid
+  WHERE classid = 'pg_attrdef'::regclass AND d.adrelid = c.oid AND d.adnum = a.attnum
+  UNION ALL SELECT objid FROM pg_depend
+  WHERE classid = 'pg_class'::regclass AND refobjid = c.oid AND refobjsubid = a.attnum
+  UNION ALL SELECT q.oid FROM pg_trigger JOIN pg_proc p ON p.oid = tgfoid JOIN pg_class q ON q.relkind = 'S'
+  WHERE tgrelid = c.oid AND strpos(prosrc, a.attname) > 0 AND strpos(prosrc, q.relname) > 0)
+WHERE c.oid = {oid} ORDER BY s.seqcache DESC"""
+
+
+def tables(connection: Connection) -> list[Listed]:
+    return [
+        Listed(TableName(schema, name), is_view, tuple(TableName(*parent) for parent in ancestors or ()))
+        for schema, name, is_view, ancestors in connection.query(_TABLES)
+    ]
+
+
+def describe(connection: Connection, name: TableName) -> Table | None:
+    found = connection.query(_TABLE.format(schema=_dialect.text(name.schema), name=_dialect.text(name.name)))
+    if not found:
+        return None
+    oid, kind, readable, hides_rows, definition, parts, has_foreign_part, child_columns, keys = found[0]
+    attributes = (
+        "SELECT attnum::int, attname, attnotnull, atttypid, atttypmod FROM pg_attribute"
+        f" WHERE attrelid = {oid} AND attnum > 0 AND NOT attisdropped"
+    )
+    inherited = kind == "r" and bool(parts)
+    caveat = f"Child tables have columns that this table lacks ({', '.join(child_columns)}); load them by name."
+    return Table(
+        name,
+        tuple(map(_column, connection.query(_COLUMNS.format(attributes=attributes)))),
+        keys=tuple(map(tuple, keys or ())),
+        keys_hold=not inherited,
+        is_view=kind in "vmf",
+        has_row_versions=kind in "rpm" and readable and not has_foreign_part,
+        hides_rows=hides_rows,
+        lineage=f"{oid}:{definition or ''}",
+        parts=tuple(parts),
+        caveats=(caveat,) if child_columns else (),
+    )
+
+
+def column_of_type(connection: Connection, name: str, oid: int, modifier: int) -> Column:
+    attributes = f"SELECT 0, ''::name, false, {oid}::oid, {modifier}"
+    return replace(_column(connection.query(_COLUMNS.format(attributes=attributes))[0]), name=name)
+
+
+def _column(row: Row) -> Column:
+    number, name, required, type_name, modifier, listed, native, built_in, money_scale, labels = row
+    type = type_of(type_name, modifier, money_scale)
+    if not built_in or _LOCAL.fullmatch(type_name) or listed > 1:
+        type, native = (TEXT if labels else Type(Kind.OTHER)), "text"
+    if listed == 1:
+        type, native = Type(Kind.LIST, item=type), f"{native}[]"
+    return Column(name, type, native, not required, (str(number), *labels))
+
+
+def oid_of(table: Table) -> str:
+    return table.lineage.partition(":")[0]
+
+
+def cursor_facts(connection: Connection, table: Table, column: Column) -> CursorFacts:
+    sql = _CURSOR.format(column=_dialect.text(column.name), oid=oid_of(table))
+    found = connection.query_if_allowed(sql)
+    if not found:
+        unknown = None if column.type.kind in TIMESTAMPS else "the catalog does not show whether a sequence is cached"
+        return CursorFacts(column.type.kind, unordered=unknown)
+    kind, has_default, triggers, cache, increment, last_value = found[0]
+    assigns = re.compile(rf'new\."?{re.escape(column.name)}"?\s*:?=|\s{re.escape(column.name)}\s*$', re.IGNORECASE)
+    events = 0
+    for flags, source in triggers or ():
+        if flags & 3 == 3 and assigns.search(source):  # BEFORE ... FOR EACH ROW
+            events |= flags
+    on_insert, on_update = events & 4, events & 16
+    unordered = None
+    if kind == "m":
+        unordered = "a materialized view gains rows when it is refreshed, whatever their stamps"
+    elif cache and cache > 1:
+        unordered = f"its sequence has CACHE {cache}, so sessions use values out of order (CACHE 1 avoids that)"
+    elif increment and increment < 0:
+        unordered = "its sequence counts down"
+    return CursorFacts(column.type.kind, bool(on_update and (on_insert or has_default)), unordered, last_value)

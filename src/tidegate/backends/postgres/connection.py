@@ -1,0 +1,219 @@
+"""One connection: statements, errors in tidegate's terms, and a watch for a server that has gone silent.
+
+Nothing here outlives a transaction (no prepared statement, no session setting), so a pooler may sit between.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+
+from tidegate.errors import Blocked, Error, LoadError, Transient, Unreachable, UsageError, mask
+from tidegate.source import Row
+
+log = logging.getLogger("tidegate.sql")
+
+# Every setting that shapes a value's text, and the time-outs that a role may have for ordinary queries.
+_SETTINGS = (
+    "SET LOCAL TimeZone = 'UTC'; SET LOCAL DateStyle = 'ISO, YMD'; SET LOCAL IntervalStyle = 'iso_8601';"
+    " SET LOCAL extra_float_digits = 3; SET LOCAL bytea_output = 'hex'; SET LOCAL jit = off;"
+    " SET LOCAL statement_timeout = 0; SET LOCAL idle_in_transaction_session_timeout = 0;"
+    " SET LOCAL lock_timeout = '5s'"
+)
+_FIXES = {
+    "42501": ("no_privilege", "Grant the role that privilege: SELECT in a source; CREATE and TEMPORARY in a target."),
+    "53100": ("disk_full", "Free some space on the server's disk, then run again."),
+    "25006": ("read_only", "A target must be a primary that the role may write to."),
+    "57014": ("cancelled", "The statement was cancelled on the server; run again."),
+}
+
+
+def _parameters(url: str, timeout: float) -> dict[str, str]:
+    authority, _, rest = url.partition("://")[2].partition("/")
+    try:
+        if authority.count("@") > 1 or re.match(r"[^?]*@|[^=]*@", rest):
+            raise psycopg.ProgrammingError
+        given = {name: str(value) for name, value in conninfo_to_dict(url).items()}
+    except psycopg.ProgrammingError as error:
+        # The driver's message may quote part of a password that it took for something else.
+        unknown = re.search(r'invalid URI query parameter: "\w+"', str(error))
+        raise UsageError(
+            f"The PostgreSQL URL is malformed{f' ({unknown[0]})' if unknown else ''}. Write"
+            " postgresql://USER@HOST:PORT/DATABASE, and percent-encode @ / ? # % and spaces in a password.",
+            "bad_endpoint",
+        ) from None
+    defaults = {"fallback_application_name": "tidegate", "keepalives_idle": "30", "keepalives_interval": "10"}
+    if "PGCONNECT_TIMEOUT" not in os.environ:
+        defaults["connect_timeout"] = str(max(2, round(timeout)))
+    return defaults | given | {"client_encoding": "UTF8"}
+
+
+def _connect_error(url: str, error: psycopg.Error) -> Error:
+    cause = str(error).strip().splitlines()[0].rpartition("failed: ")[2].replace("FATAL:  ", "").rstrip(".")
+    start = f"Cannot connect to {mask(url)}: {cause}."
+    if "password" in cause or "authentication" in cause or "role" in cause or "pg_hba" in cause:
+        return LoadError(f"{start} Check the user and password (in the URL, PGPASSWORD or ~/.pgpass).", "login_failed")
+    if "does not exist" in cause:
+        return LoadError(f"{start} Check the database's name in the URL.", "no_such_database")
+    return Unreachable(f"{start} Check the host and port, and that the server is running.", "unreachable")
+
+
+class Connection:
+    def __init__(self, url: str, timeout: float) -> None:
+        self._label, self._timeout = mask(url), timeout
+        self._parameters = _parameters(url, timeout)
+        try:
+            self.driver = self._connect()
+        except psycopg.Error as error:
+            raise _connect_error(url, error) from None
+        self._backend: int | None = None
+        self._waiting_since: float | None = None
+        self._cut_because: Error | None = None
+        self._closed = threading.Event()
+        self._closing = threading.Lock()
+        threading.Thread(target=self._watch, name="tidegate-watch", daemon=True).start()
+
+    def _connect(self) -> psycopg.Connection[Row]:
+        info = psycopg.conninfo.make_conninfo(**self._parameters)
+        return psycopg.connect(info, autocommit=True, prepare_threshold=None)
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Wraps every wait for the server."""
+        self._waiting_since = time.monotonic()
+        try:
+            yield
+        except psycopg.Error as error:
+            raise self._translate(error) from error
+        finally:
+            self._waiting_since = None
+
+    def heard(self) -> None:
+        self._waiting_since = time.monotonic()
+
+    def _run(self, sql: str) -> psycopg.Cursor[Row]:
+        log.debug("%s", sql)
+        with self.waiting():
+            cursor = self.driver.execute(sql.encode())
+            while cursor.nextset():
+                pass
+            return cursor
+
+    def execute(self, sql: str) -> int:
+        return max(self._run(sql).rowcount, 0)
+
+    def query(self, sql: str) -> list[Row]:
+        """The rows of the last statement in `sql`."""
+        return self._run(sql).fetchall()
+
+    def result_type(self, sql: str) -> tuple[int, int]:
+        result = self._run(sql).pgresult
+        assert result
+        return result.ftype(0), result.fmod(0)
+
+    def query_if_allowed(self, sql: str) -> list[Row] | None:
+        """Outside a transaction: None where a managed server denies or lacks what the query reads."""
+        try:
+            return self.query(sql)
+        except LoadError as error:
+            if getattr(error.__cause__, "sqlstate", None) in ("42501", "42883", "42P01", "0A000"):
+                return None
+            raise
+
+    @contextmanager
+    def transaction(self, mode: str, first: str = "") -> Iterator[None]:
+        """`first` runs before any query, so before the transaction's snapshot is fixed."""
+        unlimited = "; SET LOCAL transaction_timeout = 0" if self.driver.info.server_version >= 170000 else ""
+        try:
+            self._backend = self.query(f"BEGIN {mode}; {_SETTINGS}{unlimited}; {first}SELECT pg_backend_pid()")[0][0]
+            yield
+            self.execute("COMMIT")
+        except BaseException:
+            with suppress(Error):
+                self.execute("ROLLBACK")
+            raise
+        finally:
+            self._backend = None
+
+    def _translate(self, error: psycopg.Error) -> Error:
+        if self._cut_because:
+            return self._cut_because
+        state, diag = error.sqlstate or "", error.diag
+        cause = (diag.message_primary or str(error).strip().partition("\n")[0]).rstrip(".")
+        said = f"{self._label}: {cause}"
+        if "conflict with recovery" in cause:
+            fix = "Set hot_standby_feedback = on, or raise max_standby_streaming_delay, on the standby."
+            return Transient(f"{said}. {fix}", "standby_conflict")
+        if state in ("40001", "40P01"):
+            return Transient(f"{said}. Run again.", "conflict")
+        if state == "55P03":
+            fix = "Another session holds a lock on the table (see pg_stat_activity); try again when it has ended."
+            return Blocked(f"{said}. {fix}", "locked")
+        if state[:2] == "08" or state[:3] == "57P" or (not state and isinstance(error, psycopg.OperationalError)):
+            return Transient(f"The connection was lost: {said}. Check the server and the network.", "connection_lost")
+        code, fix = _FIXES.get(state, ("database_error", ""))
+        column = re.search(r", column ([^:\n]+)", diag.context or "")
+        detail = "" if state[:2] == "23" and state != "23505" else diag.message_detail or ""
+        return LoadError(f"""{said}{f' (column "{column[1]}")' if column else ""}. {detail} {fix}""".strip(), code)
+
+    def _watch(self) -> None:
+        while not self._closed.wait(self._timeout / 4):
+            since = self._waiting_since
+            if since is None or time.monotonic() - since < self._timeout:
+                continue
+            at_work = self._server_is_at_work()
+            if self._waiting_since != since:
+                continue
+            if at_work:
+                self._closed.wait(self._timeout)
+            else:
+                self._cut(Transient(f"{self._label} timed out: it stopped answering. Check the network.", "timeout"))
+
+    def _server_is_at_work(self) -> bool:
+        """Asks over a second connection, since a long query and a dead peer are equally silent."""
+        sql = (
+            "SELECT 1 FROM pg_stat_activity WHERE pid = %s AND coalesce(state, '') NOT LIKE 'idle%%'"
+            " AND wait_event_type IS DISTINCT FROM 'Client'"
+        )
+        try:
+            with self._connect() as probe:
+                timer = threading.Timer(self._timeout, _shut_down, [probe])
+                timer.start()
+                try:
+                    return bool(probe.execute(sql, [self._backend]).fetchall())
+                finally:
+                    timer.cancel()
+        except psycopg.Error as error:
+            # A server that refuses us in words (too many connections, no privilege) is alive.
+            return bool(error.sqlstate) or "FATAL" in str(error)
+
+    def _cut(self, because: Error) -> None:
+        with self._closing:
+            self._cut_because = because
+            _shut_down(self.driver)
+
+    def interrupt(self) -> None:
+        """Ends the statement on the server too, so that its locks go at once."""
+        self._cut_because = LoadError("Interrupted.", "interrupted")
+        with self._closing, suppress(psycopg.Error):
+            self.driver.cancel_safe(timeout=2)
+        self._cut(self._cut_because)
+
+    def close(self) -> None:
+        self._closed.set()
+        with self._closing:
+            self.driver.close()
+
+
+def _shut_down(driver: psycopg.Connection[Row]) -> None:
+    with suppress(OSError, psycopg.Error), socket.socket(fileno=socket.dup(driver.pgconn.socket)) as channel:
+        channel.shutdown(socket.SHUT_RDWR)

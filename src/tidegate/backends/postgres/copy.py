@@ -1,0 +1,184 @@
+"""COPY in both directions, through libpq itself: the driver's row iterator costs more than the server's work."""
+
+from __future__ import annotations
+
+import re
+import selectors
+import time
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing, suppress
+from typing import TYPE_CHECKING, Any
+
+import psycopg
+from psycopg import pq
+
+from tidegate.backends.postgres.connection import Connection, log
+from tidegate.changes import BATCH_BYTES, Batches, Chunk
+from tidegate.schema import Column
+from tidegate.streams import read_ahead
+from tidegate.values import text
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+_WRITE_BYTES = 128 << 10
+
+
+def _wait(connection: Connection, events: int = selectors.EVENT_READ) -> None:
+    with selectors.DefaultSelector() as ready:
+        ready.register(connection.driver.pgconn.socket, events)
+        ready.select()
+    connection.heard()
+    connection.driver.pgconn.consume_input()
+
+
+def _flush(connection: Connection) -> None:
+    while connection.driver.pgconn.flush():
+        _wait(connection, selectors.EVENT_READ | selectors.EVENT_WRITE)
+
+
+def _results(connection: Connection) -> None:
+    """Wait until the server has begun the COPY or finished it, and raise its error if it has one."""
+    channel, failure = connection.driver.pgconn, None
+    while True:
+        while channel.is_busy():
+            _wait(connection)
+        result = channel.get_result()
+        if result is None or result.status in (pq.ExecStatus.COPY_IN, pq.ExecStatus.COPY_OUT):
+            break
+        if result.status == pq.ExecStatus.FATAL_ERROR:
+            failure = failure or psycopg.errors.error_from_result(result)
+    if failure:
+        raise failure
+
+
+def _begin(connection: Connection, sql: str) -> None:
+    log.debug("%s", sql)
+    with connection.waiting():
+        connection.driver.pgconn.send_query(sql.encode())
+        _flush(connection)
+        _results(connection)
+
+
+def read(connection: Connection, sql: str, lead: bytes = b"") -> Generator[Chunk, None, None]:
+    """The output of a `COPY ... TO STDOUT` in chunks of whole rows, each after `lead`."""
+    _begin(connection, sql)
+    channel = connection.driver.pgconn
+    take, size, streaming = channel.get_copy_data, 0, False
+    try:
+        while size >= 0:
+            data, rows = bytearray(lead), 0
+            with connection.waiting():
+                while len(data) < BATCH_BYTES:
+                    channel.consume_input()
+                    before = rows
+                    size, row = take(1)
+                    while size > 0:
+                        data += row
+                        rows += 1
+                        size, row = take(1)
+                    if size < 0:
+                        _results(connection)
+                        break
+                    if rows == before:
+                        if streaming:
+                            time.sleep(0.002)  # waking for every 8 kB that the server sends slows both ends
+                        _wait(connection)
+            streaming = rows > 1000
+            if rows:
+                yield Chunk(data, rows)
+    finally:
+        if size >= 0:
+            connection.close()  # quicker and surer than cancelling the rest
+
+
+def read_binary(connection: Connection, query: str) -> Generator[Chunk, None, None]:
+    with closing(read(connection, f"COPY ({query}) TO STDOUT (FORMAT binary)")) as chunks:
+        # The last message is the end-of-data mark, not a row. If it is the only one, there is nothing to pass on.
+        held, first = None, True
+        for chunk in chunks:
+            if held:
+                yield held
+            first, held = held is None, chunk
+        if held and not (first and held.rows == 1):
+            yield Chunk(held.data, held.rows - 1)
+
+
+def read_batches(connection: Connection, query: str, width: int) -> Batches:
+    # Each chunk gets a header line; without one the parser would strip a byte order mark from the first value.
+    names = [f"c{number}" for number in range(width)]
+    chunks = read(connection, f"COPY ({query}) TO STDOUT (FORMAT csv)", ",".join(names).encode() + b"\n")
+    with closing(read_ahead(chunks)) as ahead:
+        for chunk in ahead:
+            yield _parse(chunk.data, names)
+
+
+def _parse(data: bytearray, names: list[str]) -> pa.RecordBatch:
+    import pyarrow as pa
+    from pyarrow import csv
+
+    table = csv.read_csv(
+        pa.BufferReader(pa.py_buffer(data)),
+        csv.ReadOptions(use_threads=False, block_size=len(data) + 1),
+        csv.ParseOptions(newlines_in_values=True, ignore_empty_lines=False),
+        csv.ConvertOptions(
+            check_utf8=False,
+            column_types=dict.fromkeys(names, pa.string()),
+            null_values=[""],
+            strings_can_be_null=True,
+            quoted_strings_can_be_null=False,
+        ),
+    )
+    (batch,) = table.combine_chunks().to_batches()
+    return batch
+
+
+def write(connection: Connection, sql: str, chunks: Iterable[Any]) -> None:
+    """Feed a `COPY ... FROM STDIN`."""
+    _begin(connection, sql)
+    channel = connection.driver.pgconn
+    try:
+        for chunk in chunks:
+            data = memoryview(chunk).cast("B")
+            with connection.waiting():
+                for start in range(0, len(data), _WRITE_BYTES):
+                    while not channel.put_copy_data(data[start : start + _WRITE_BYTES]):
+                        _flush(connection)
+                    _flush(connection)
+    except BaseException:
+        with suppress(Exception):
+            _end(connection, b"abandoned")
+        raise
+    _end(connection, None)
+
+
+def _end(connection: Connection, error: bytes | None) -> None:
+    with connection.waiting():
+        while not connection.driver.pgconn.put_copy_end(error):
+            _flush(connection)
+        _flush(connection)
+        _results(connection)
+
+
+def as_csv(batches: Iterator[pa.RecordBatch], columns: Sequence[Column]) -> Generator[pa.Buffer, None, None]:
+    import pyarrow as pa
+    from pyarrow import csv
+
+    for batch in batches:
+        arrays = [
+            text.mapped(values, _array_literal) if column.type.item else values
+            for values, column in zip(batch.columns, columns, strict=True)
+        ]
+        sink = pa.BufferOutputStream()
+        # Every string is quoted and NULL is not, which is how COPY tells them apart.
+        csv.write_csv(pa.record_batch(arrays, batch.schema.names), sink, csv.WriteOptions(include_header=False))
+        yield sink.getvalue()
+
+
+def _array_literal(value: str) -> str:
+    def literal(item: Any) -> str:
+        if isinstance(item, list):
+            return "{" + ",".join(map(literal, item)) + "}"
+        return "NULL" if item is None else '"' + str(item).replace("\\", "\\\\").replace('"', '\\"') + '"'
+
+    return value if re.match(r"\[-?\d+:", value) else literal(text.parse_list(value))

@@ -1,0 +1,133 @@
+"""A PostgreSQL database as a source or a target."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from datetime import datetime, timedelta, timezone
+from functools import cached_property
+
+from tidegate.backends import Access, endpoint
+from tidegate.backends.postgres import activity, catalog
+from tidegate.backends.postgres.connection import Connection
+from tidegate.backends.postgres.dialect import PostgresDialect
+from tidegate.backends.postgres.session import PostgresSession
+from tidegate.changes import Position
+from tidegate.errors import LoadError, Transient, UsageError
+from tidegate.options import RunOptions, duration
+from tidegate.schema import Column, Listed, Table
+from tidegate.source import CursorFacts, Identity, OpenTransactions, Snapshot, VersionMark
+from tidegate.target import Target, Transaction
+
+
+class Postgres(Target):
+    dialect = PostgresDialect()
+    stamps_early = True
+
+    def __init__(self, url: str, access: Access, options: RunOptions) -> None:
+        self._options = options
+        self._offers_versions: bool | None = None
+        self._timeout = max(duration(options.timeout).total_seconds(), 0.1)
+        self._connection = Connection(url, self._timeout)
+        try:
+            if self._connection.driver.info.server_version < 130000:
+                raise LoadError("tidegate needs PostgreSQL 13 or later.", "old_server")
+            self._name, schema = self._connection.query("SELECT current_database(), current_schema()")[0]
+        except BaseException:
+            self.close()
+            raise
+        self.default_schema = schema or "public"
+
+    @cached_property
+    def _system(self) -> str | None:
+        found = self._connection.query_if_allowed("SELECT system_identifier::text FROM pg_control_system()")
+        return found[0][0] if found else None
+
+    def identity(self) -> Identity:
+        return Identity(self.dialect.title, self._name, self._system)
+
+    def started(self) -> object:
+        return self._connection.query_if_allowed("SELECT extract(epoch FROM pg_postmaster_start_time())")
+
+    def tables(self) -> list[Listed]:
+        return catalog.tables(self._connection)
+
+    @contextmanager
+    def snapshot(self, tables: Sequence[Table] = ()) -> Iterator[Snapshot]:
+        # A table that is rewritten after the snapshot was fixed looks empty in it, so lock first.
+        lockable = [table for table in tables if table.has_row_versions and not table.is_view]
+        names = ", ".join(self.dialect.table(table.name) for table in lockable)
+        lock = f"LOCK TABLE {names} IN ACCESS SHARE MODE; " if lockable else ""
+        with self._connection.transaction("ISOLATION LEVEL REPEATABLE READ READ ONLY", lock):
+            if len(lockable) < len(tables):
+                self._check_unrewritten([table for table in tables if table not in lockable])
+            yield PostgresSession(self._connection)
+
+    def _check_unrewritten(self, tables: Sequence[Table]) -> None:
+        """For what LOCK cannot take, such as a view whose owner's tables we may not read: a query locks them."""
+        probes = "".join(f"SELECT FROM {self.dialect.table(table.name)} LIMIT 0; " for table in tables)
+        self._connection.execute(probes)
+        family = ", ".join(catalog.oid_of(table) for table in tables)
+        if self._connection.query(
+            f"""WITH RECURSIVE read(oid) AS (
+                  SELECT oid FROM pg_class WHERE oid IN ({family})
+                  UNION SELECT below FROM read JOIN (
+                    SELECT inhparent, inhrelid FROM pg_inherits UNION ALL
+                    SELECT ev_class, refobjid FROM pg_rewrite r JOIN pg_depend ON objid = r.oid
+                    WHERE classid = 'pg_rewrite'::regclass) edges(above, below) ON above = read.oid)
+                SELECT 1 FROM read JOIN pg_class USING (oid)
+                WHERE relfilenode <> 0 AND relfilenode <> pg_relation_filenode(oid)"""
+        ):
+            raise Transient("The table was rewritten as the run began. Run again.", "source_changed")
+
+    @contextmanager
+    def transaction(self) -> Iterator[Transaction]:
+        # A commit that was reported must survive a crash, whatever the role's default.
+        durable = (
+            "SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'"
+        )
+        with self._connection.transaction(
+            "ISOLATION LEVEL READ COMMITTED",
+            f"SET LOCAL work_mem = '64MB'; SET LOCAL random_page_cost = 1.1; {durable}; ",
+        ):
+            yield PostgresSession(self._connection)
+
+    def cursor_facts(self, table: Table, column: Column) -> CursorFacts:
+        return catalog.cursor_facts(self._connection, table, column)
+
+    def clock(self) -> datetime:
+        now, offset = self._connection.query("SELECT extract(epoch FROM now()), extract(timezone FROM now())")[0]
+        return datetime.fromtimestamp(float(now), timezone(timedelta(seconds=int(offset))))
+
+    def _on_standby(self) -> bool:
+        return bool(self._connection.query("SELECT pg_is_in_recovery()")[0][0])
+
+    def open_transactions(self) -> OpenTransactions:
+        if not self._on_standby():
+            return activity.open_transactions(self._connection)
+        if self._options.primary is None:
+            return OpenTransactions(unknown="a replica cannot list the primary's open transactions (--primary can)")
+        address = endpoint(self._options.primary)
+        if address.backend != "postgres":
+            raise UsageError("--primary takes a postgresql:// URL.", "bad_option")
+        with closing(Postgres(address.address, "read", self._options)) as primary:
+            if primary._on_standby() or not primary.identity().is_same(self.identity()):
+                raise UsageError(f"--primary: {address} is not the primary of this source.", "bad_option")
+            listed = activity.open_transactions(primary._connection)
+            if activity.wait_for_replay(self._connection, primary._connection, self._timeout):
+                return listed
+        return OpenTransactions(unknown=f"the replica did not catch up with its primary in {self._options.timeout}")
+
+    def offers_versions(self) -> bool:
+        if self._offers_versions is None:
+            self._offers_versions = activity.may_ask(self._connection)
+        return self._offers_versions
+
+    def mark_versions(self, table: Table, previous: Position | None) -> VersionMark:
+        return activity.mark_versions(self._connection, table, previous, self._on_standby())
+
+    def interrupt(self) -> None:
+        self._connection.interrupt()
+
+    def close(self) -> None:
+        self._connection.close()

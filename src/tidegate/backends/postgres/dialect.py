@@ -1,0 +1,126 @@
+"""PostgreSQL's SQL and types."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tidegate.dialect import Dialect, listed, quote
+from tidegate.schema import NUMBERS, TEXT, Column, Kind, Type
+
+_SIZED = {
+    "int2": Type(Kind.INT, 16),
+    "int4": Type(Kind.INT, 32),
+    "int8": Type(Kind.INT, 64),
+    "oid": Type(Kind.INT, 64),
+    "float4": Type(Kind.FLOAT, 32),
+    "float8": Type(Kind.FLOAT, 64),
+    "bool": Type(Kind.BOOL),
+    "text": TEXT,
+    "name": Type(Kind.TEXT, 63),
+    "bytea": Type(Kind.BINARY),
+    "date": Type(Kind.DATE),
+    "uuid": Type(Kind.UUID),
+    "json": Type(Kind.JSON),
+    "jsonb": Type(Kind.JSON),
+}
+_TIMES = {kind.value: kind for kind in (Kind.TIME, Kind.TIMETZ, Kind.TIMESTAMP, Kind.TIMESTAMPTZ, Kind.INTERVAL)}
+_NATIVE = {
+    Kind.BOOL: "boolean",
+    Kind.BINARY: "bytea",
+    Kind.DATE: "date",
+    Kind.TIME: "time without time zone",
+    Kind.TIMETZ: "time with time zone",
+    Kind.TIMESTAMP: "timestamp without time zone",
+    Kind.TIMESTAMPTZ: "timestamp with time zone",
+    Kind.INTERVAL: "interval",
+    Kind.UUID: "uuid",
+    Kind.JSON: "json",  # jsonb would reorder keys and drop repeated ones
+}
+
+
+def type_of(name: str, modifier: int, money_scale: int) -> Type:
+    """The neutral type of a built-in one, from its name in `pg_type` and its modifier."""
+    if name in _TIMES:
+        return Type(_TIMES[name], 6 if modifier < 0 else min(modifier & 0xFFFF, 6))
+    if name in ("varchar", "bpchar"):
+        return Type(Kind.TEXT, modifier - 4 if modifier >= 0 else None)
+    if name == "money":
+        return Type(Kind.DECIMAL, 19, money_scale)
+    if name == "numeric" and modifier >= 0:
+        digits, scale = (modifier - 4) >> 16, (((modifier - 4) & 0x7FF) ^ 1024) - 1024
+        return Type(Kind.DECIMAL, max(digits, scale, digits - scale), max(scale, 0))
+    return Type(Kind.DECIMAL) if name == "numeric" else _SIZED.get(name, Type(Kind.OTHER))
+
+
+class PostgresDialect(Dialect):
+    name = "postgres"
+    title = "PostgreSQL"
+
+    def fold(self, name: str) -> str:
+        return name.encode()[:63].decode(errors="ignore")
+
+    def text(self, value: str) -> str:
+        # E'' reads the same whatever standard_conforming_strings is.
+        return "E" + super().text(value).replace("\\", "\\\\") if "\\" in value else super().text(value)
+
+    def column(self, name: str, type: Type) -> Column:
+        if type.item:
+            item = self.column(name, type.item)
+            return Column(name, Type(Kind.LIST, item=item.type), f"{item.native}[]")
+        if type.kind is Kind.INT:
+            return Column(name, type, {16: "smallint", 32: "integer"}.get(type.size or 64, "bigint"))
+        if type.kind is Kind.FLOAT:
+            return Column(name, type, "real" if type.size == 32 else "double precision")
+        if type.kind is Kind.DECIMAL:
+            if type.size is None or type.size > 1000:
+                return Column(name, Type(Kind.DECIMAL), "numeric")
+            return Column(name, type, f"numeric({type.size},{type.scale})")
+        if type.kind in _NATIVE:
+            return Column(name, Type(type.kind, 6 if type.kind.value in _TIMES else None), _NATIVE[type.kind])
+        return Column(name, TEXT, "text")
+
+    def render(self, value: str, column: Column) -> str:
+        if column.native.startswith("money"):
+            value = f"CAST({value} AS {column.native.replace('money', 'numeric')})"
+        item = column.type.item
+        if item is None:
+            return value
+        items = value
+        if item.kind not in (Kind.INT, Kind.FLOAT, Kind.BOOL) and not column.native.startswith("character"):
+            items = f"CAST({value} AS text[])"
+        elif column.native == "oid[]":
+            items = f"CAST({value} AS bigint[])"
+        # JSON has no place for a lower bound other than 1. Such a value stays a literal, which starts "[0:".
+        literal = f"CAST({value} AS text)"
+        return f"CASE WHEN array_dims({value}) ~ '[[](?!1:)' THEN {literal} ELSE CAST(to_json({items}) AS text) END"
+
+    def unfit(self, type: Type) -> str | None:
+        return "\0" if type.kind in (Kind.TEXT, Kind.JSON, Kind.OTHER) else None
+
+    def equal_or_null(self, left: str, right: str) -> str:
+        # IS NOT DISTINCT FROM can be neither hashed nor sorted. Arrays can, and they match NULL items.
+        return f"ARRAY[{left}] = ARRAY[{right}]"
+
+    def differ(self, columns: Sequence[Column], left: str, right: str) -> str:
+        # Compares stored bytes, so it needs no equality operator, which json and point lack.
+        names = [column.name for column in columns]
+        return f"record_image_ne(ROW({listed(names, left)}), ROW({listed(names, right)}))"
+
+    def fingerprint(self, columns: Sequence[Column], alias: str) -> str:
+        return f"CAST(md5(CAST(ROW({listed((column.name for column in columns), alias)}) AS text)) AS uuid)"
+
+    def digest(self, columns: Sequence[Column]) -> str:
+        # Over text, because the types' own hashes are not exact: numeric 5 and -5 hash alike.
+        row = f'CAST(ROW({listed(column.name for column in columns)}) AS text) COLLATE "C"'
+        return f"coalesce(sum(hashtextextended({row}, 0)), 0)"
+
+    def ordered(self, value: str, column: Column, kind: Kind) -> str:
+        if kind in NUMBERS and (column.type.kind not in NUMBERS or column.native == "money"):
+            return f"CAST({value} AS numeric)"
+        return super().ordered(value, column, kind)
+
+    def hash_range(self, columns: Sequence[Column], bits: int) -> str:
+        # concat prints a value as COPY does, which a cast does not: it would strip the padding of char(n).
+        joined = ", '|', ".join(quote(column.name) for column in columns)
+        digits = f"left(md5(convert_to(concat({joined}), 'UTF8')), 15)"
+        return f"(CAST(CAST('x' || {digits} AS bit(60)) AS bigint) >> {60 - bits})"

@@ -1,0 +1,160 @@
+"""A PostgreSQL transaction, for reading or for writing."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING
+
+from tidegate.backends.postgres import catalog, copy, views
+from tidegate.backends.postgres.connection import Connection
+from tidegate.backends.postgres.dialect import PostgresDialect
+from tidegate.changes import Batches, Chunk
+from tidegate.dialect import listed, quote
+from tidegate.errors import BusyError, LoadError, Transient, UsageError
+from tidegate.filters import Filter
+from tidegate.schema import Column, Kind, Table, TableName
+from tidegate.source import Row
+from tidegate.streams import read_ahead
+from tidegate.target import Index, Transaction, index_name
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+_SAMPLE_ROWS = 20_000
+
+
+class PostgresSession(Transaction):
+    dialect = PostgresDialect()
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._created: set[str] = set()
+
+    def query(self, sql: str) -> list[Row]:
+        return self._connection.query(sql)
+
+    def execute(self, sql: str) -> int:
+        return self._connection.execute(sql)
+
+    def describe(self, name: TableName) -> Table | None:
+        return catalog.describe(self._connection, name)
+
+    def estimate(self, table: Table) -> int | None:
+        oids = ", ".join([catalog.oid_of(table), *map(str, table.parts)])
+        # A table that was never analyzed has a size all the same; a hundred bytes a row is near enough.
+        rows = "CASE WHEN reltuples > 0 THEN reltuples ELSE pg_relation_size(oid) / 100 END"
+        found = self.query(f"SELECT sum({rows}) FROM pg_class WHERE oid IN ({oids}) AND relkind IN ('r', 'm')")[0][0]
+        return None if found is None else int(found)
+
+    def share(self, table: Table, rows: Filter) -> float:
+        size = self.estimate(table) or 0
+        if size <= _SAMPLE_ROWS or not table.has_row_versions:
+            return super().share(table, rows)
+        found = self.query(
+            f"SELECT avg(CASE WHEN {self.dialect.where(table, rows)} THEN 1 ELSE 0 END) FROM {self.relation(table)}"
+            f" AS t TABLESAMPLE SYSTEM ({100 * _SAMPLE_ROWS / size:f}) REPEATABLE (0)"
+        )
+        return float(found[0][0] or 0)
+
+    def native(self, value: str, column: Column) -> str:
+        if column.native == "text" and column.type.kind is Kind.OTHER:
+            # As COPY prints it, which a cast need not be. IS NULL would hold for a composite of NULLs too.
+            return f"CASE WHEN num_nulls({value}) = 0 THEN concat({value}) END"
+        return f"CAST({value} AS {column.native})"
+
+    def batches(self, sql: str, columns: Sequence[Column]) -> Batches:
+        return copy.read_batches(self._connection, sql, len(columns))
+
+    def chunks(self, sql: str) -> Generator[Chunk, None, None]:
+        return read_ahead(copy.read_binary(self._connection, sql))
+
+    def _copy_into(self, relation: str, columns: Sequence[Column], format: str) -> str:
+        # Frozen rows spare the key's build, and the first reader, a rewrite of every page.
+        freeze = ", FREEZE" if relation in self._created else ""
+        return f"COPY {relation} ({listed(column.name for column in columns)}) FROM STDIN (FORMAT {format}{freeze})"
+
+    def write(self, relation: str, columns: Sequence[Column], batches: Iterator[pa.RecordBatch]) -> None:
+        with closing(read_ahead(copy.as_csv(batches, columns), 2)) as chunks:
+            copy.write(self._connection, self._copy_into(relation, columns, "csv"), chunks)
+
+    def write_chunks(self, relation: str, columns: Sequence[Column], chunks: Iterator[Chunk]) -> None:
+        copy.write(self._connection, self._copy_into(relation, columns, "binary"), (chunk.data for chunk in chunks))
+
+    def lock(self, name: TableName) -> None:
+        digest = hashlib.md5(f"tidegate {self.dialect.table(name)}".encode(), usedforsecurity=False).digest()
+        if not self.query(f"SELECT pg_try_advisory_xact_lock({int.from_bytes(digest[:7])})")[0][0]:
+            raise BusyError("Another run is loading this table. Try again when it has ended.")
+
+    def ensure_schema(self, name: str) -> None:
+        # IF NOT EXISTS would ask for the privilege to create even when the schema is there.
+        if not self.query(f"SELECT 1 FROM pg_namespace WHERE nspname = {self.dialect.text(name)}"):
+            self.execute(f"CREATE SCHEMA {quote(name)}")
+
+    def column_of_type(self, name: str, native: str) -> Column:
+        try:
+            oid, modifier = self._connection.result_type(f"SELECT CAST(NULL AS {native})")
+        except Transient:
+            raise
+        except LoadError:
+            raise UsageError(f'--type: PostgreSQL has no type "{native}".', "bad_option") from None
+        return catalog.column_of_type(self._connection, name, oid, modifier)
+
+    def create_table(self, name: TableName, columns: Sequence[Column], index: Index) -> None:
+        super().create_table(name, columns, index)
+        self._created.add(self.dialect.table(name))
+
+    def create_temporary(self, name: str, definition: str) -> None:
+        ending = f"{definition} ON COMMIT DROP" if definition.startswith("(") else f"ON COMMIT DROP {definition}"
+        super().create_temporary(name, ending)
+
+    def prepare_lookup(self, relation: str, names: Sequence[str]) -> None:
+        self.execute(f"ANALYZE {relation} ({listed(names)})")
+
+    @contextmanager
+    def _altering(self, table: Table) -> Iterator[None]:
+        """New readers queue behind a waiting ALTER, so it waits only for a moment."""
+        self.execute(f"SET LOCAL lock_timeout = '1s'; LOCK TABLE {self.relation(table)}")
+        yield
+        self.execute("SET LOCAL lock_timeout = '5s'")
+
+    def add_column(self, table: Table, column: Column) -> None:
+        with self._altering(table):
+            super().add_column(table, column)
+
+    def converted(self, old: Column, new: Column) -> str:
+        if new.type.holds(old.type):
+            return super().converted(old, new)
+        return f"CAST(CAST({quote(old.name)} AS text) AS {new.native})"  # most pairs have no direct cast
+
+    def retype(self, table: Table, column: Column, value: str) -> None:
+        with self._altering(table), views.set_aside(self._connection, catalog.oid_of(table), column.name):
+            self.execute(
+                f"ALTER TABLE {self.relation(table)} ALTER {quote(column.name)} TYPE {column.native} USING {value}"
+            )
+
+    def create_index(self, table: Table, index: Index) -> None:
+        if not index.columns or any(set(key) == set(index.columns) for key in table.keys):
+            return
+        name, columns = quote(index_name(table.name)), listed(index.columns)
+        self.execute("SET LOCAL maintenance_work_mem = '256MB'")
+        if index.primary and self.relation(table) in self._created:
+            self.execute(f"ALTER TABLE {self.relation(table)} ADD CONSTRAINT {name} PRIMARY KEY ({columns})")
+        else:
+            unique = "UNIQUE" if index.unique else ""
+            self.execute(f"CREATE {unique} INDEX IF NOT EXISTS {name} ON {self.relation(table)} ({columns})")
+
+    def drop_index(self, table: Table, index: Index) -> None:
+        name = index_name(table.name)
+        was_primary = self.query(
+            f"SELECT 1 FROM pg_constraint WHERE conrelid = {catalog.oid_of(table)}"
+            f" AND conname = {self.dialect.text(name)}"
+        )
+        with self._altering(table):
+            if was_primary:
+                optional = "".join(
+                    f", ALTER {quote(column)} DROP NOT NULL" for column in index.columns if table.find(column)
+                )
+                self.execute(f"ALTER TABLE {self.relation(table)} DROP CONSTRAINT {quote(name)}{optional}")
+            self.execute(f"DROP INDEX IF EXISTS {self.dialect.table(TableName(table.name.schema, name))}")

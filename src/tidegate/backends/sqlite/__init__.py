@@ -1,0 +1,5 @@
+"""SQLite files, as source and target."""
+
+from tidegate.backends.sqlite.database import SQLite as connect
+
+__all__ = ["connect"]

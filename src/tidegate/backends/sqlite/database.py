@@ -1,0 +1,92 @@
+"""A SQLite file as a source or a target. It has one writer at a time, so stamps commit in their order."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from sqlite3 import ProgrammingError
+
+from tidegate.backends import Access
+from tidegate.backends.sqlite import functions, values
+from tidegate.backends.sqlite.connection import Connection
+from tidegate.backends.sqlite.dialect import SQLiteDialect
+from tidegate.backends.sqlite.session import SQLiteSession
+from tidegate.dialect import quote
+from tidegate.errors import UsageError
+from tidegate.options import RunOptions
+from tidegate.results import Notice
+from tidegate.schema import INSTANT, MOMENTS, Column, Kind, Listed, Table, TableName
+from tidegate.source import CursorFacts, Identity, Snapshot
+from tidegate.target import Target, Transaction
+
+
+class SQLite(Target):
+    dialect = SQLiteDialect()
+    default_schema = "main"
+    writers = 1
+
+    def __init__(self, path: str, access: Access, options: RunOptions) -> None:
+        self._path = os.path.realpath(path)
+        self._connection = Connection(self._path, access)
+
+    def identity(self) -> Identity:
+        return Identity(self.dialect.title, self._path)
+
+    def tables(self) -> list[Listed]:
+        # A virtual table (an index for full-text search, say) and its shadow tables are loaded only when named.
+        found = self._connection.query(
+            """WITH virtuals AS (SELECT name FROM sqlite_master WHERE type = 'table' AND rootpage = 0)
+               SELECT name, type = 'view' OR name IN virtuals OR EXISTS (
+                 SELECT 1 FROM virtuals WHERE m.name LIKE virtuals.name || '_%' AND m.sql LIKE 'CREATE TABLE ''%')
+               FROM sqlite_master m WHERE type IN ('table', 'view') AND name NOT GLOB 'sqlite_*' ORDER BY 1"""
+        )
+        return [Listed(TableName("main", name), bool(is_view)) for name, is_view in found]
+
+    @contextmanager
+    def snapshot(self, tables: Sequence[Table] = ()) -> Iterator[Snapshot]:
+        with self._connection.transaction("DEFERRED"):
+            yield SQLiteSession(self._connection)
+
+    @contextmanager
+    def transaction(self) -> Iterator[Transaction]:
+        session = SQLiteSession(self._connection)
+        with self._connection.transaction("IMMEDIATE"):
+            yield session
+            for name in session.temporaries:
+                session.execute(f"DROP TABLE temp.{name}")
+
+    def cursor_facts(self, table: Table, column: Column) -> CursorFacts:
+        kind, name = column.type.kind, self.dialect.text(table.name.name)
+        if kind is Kind.TEXT or kind in MOMENTS:
+            # Text that is no stamp is never skipped, unless it sorts below the stamps: so the lowest is checked.
+            ((lowest,),) = self._connection.query(
+                f"SELECT min({quote(column.name)}) FROM {self.dialect.table(table.name)}"
+            )
+            if lowest is not None and (functions.instant(lowest) == functions.NEVER or lowest[4] != "-"):
+                raise UsageError(
+                    f'cursor column "{column.name}" has the value {lowest!r}, which is no ISO 8601 time. Name a'
+                    " timestamp, date or rising number, or leave --cursor out for an exact mirror.",
+                    "bad_cursor",
+                )
+            kind = kind if kind is Kind.DATE else values.likely_type(INSTANT, lowest).kind
+        definitions: dict[str, str] = dict(
+            self._connection.query(
+                f"SELECT type, group_concat(sql, ';') FROM sqlite_master WHERE tbl_name = {name} GROUP BY 1"
+            )
+        )
+        assigns = rf"UPDATE[^;]*\bON\b[^;]*\bSET\b[^;]*\b{re.escape(column.name)}\W?\s*="
+        kept = bool(re.search(assigns, definitions.get("trigger", ""), re.IGNORECASE))
+        is_rowid = table.keys[:1] == ((column.name,),) and column.native.upper() == "INTEGER"
+        if is_rowid and "AUTOINCREMENT" not in definitions["table"].upper():
+            reused = f'Without AUTOINCREMENT, SQLite reuses "{column.name}" after the newest rows are deleted.'
+            return CursorFacts(kind, warnings=(Notice("reused_ids", f"{reused} A row can then be missed."),))
+        return CursorFacts(kind, kept)
+
+    def interrupt(self) -> None:
+        with suppress(ProgrammingError):
+            self._connection.driver.interrupt()
+
+    def close(self) -> None:
+        self._connection.driver.close()

@@ -1,0 +1,137 @@
+"""SQLite's SQL, and the types that its declarations stand for."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from datetime import date, timedelta
+
+from tidegate.backends.sqlite import functions
+from tidegate.dialect import Dialect, ascii_lower, quote
+from tidegate.filters import Compare, InRanges, Value
+from tidegate.schema import BIGINT, BOOL, DOUBLE, MOMENTS, NUMBERS, TEXT, Column, Kind, Table, TableName, Type
+
+# Names with TEXT in them, where SQLite would otherwise turn a value that looks like a number into a float.
+_NATIVE = {
+    Kind.BOOL: "BOOLEAN",
+    Kind.INT: "INTEGER",
+    Kind.FLOAT: "REAL",
+    Kind.BINARY: "BLOB",
+    Kind.DATE: "DATE",
+    Kind.TIME: "TIME",
+    Kind.TIMESTAMP: "TIMESTAMP",
+    Kind.TIMESTAMPTZ: "TIMESTAMPTZ",
+    Kind.UUID: "UUID",
+    Kind.JSON: "JSON_TEXT",
+    Kind.LIST: "JSON_TEXT",
+}
+_DECLARED = [
+    (r"BOOL(EAN)?", BOOL),
+    (r"DATE", Type(Kind.DATE)),
+    (r"(DATETIME|TIMESTAMP)(TZ|(\(\d\))? WITH TIME ZONE)", Type(Kind.TIMESTAMPTZ, 6)),
+    (r"(DATETIME|TIMESTAMP).*", Type(Kind.TIMESTAMP, 6)),
+    (r"TIME", Type(Kind.TIME, 6)),
+    (r"UUID", Type(Kind.UUID)),
+    (r"JSON(_TEXT)?", Type(Kind.JSON)),
+    (r"(DECIMAL(_TEXT)?|NUMERIC)", Type(Kind.DECIMAL)),
+    (r".*INT.*", BIGINT),
+    (r".*(CHAR|CLOB|TEXT).*", TEXT),
+    (r".*BLOB.*", Type(Kind.BINARY)),
+    (r".*(REAL|FLOA|DOUB).*", DOUBLE),
+]
+
+
+def declared_type(native: str) -> Type | None:
+    """What a declaration promises. None if it promises nothing."""
+    native = " ".join(native.upper().split())
+    if digits := re.fullmatch(r"(?:DECIMAL(?:_TEXT)?|NUMERIC) ?\( ?(\d+) ?(?:, ?(\d+) ?)?\)", native):
+        size, scale = int(digits[1]), int(digits[2] or 0)
+        return Type(Kind.DECIMAL, size, scale) if 0 < size >= scale else Type(Kind.DECIMAL)
+    return next((type for pattern, type in _DECLARED if re.fullmatch(pattern, native)), None)
+
+
+def is_floating(native: str) -> bool:
+    """Whether the column turns a decimal's text into a float."""
+    return bool(native) and not re.search("CHAR|CLOB|TEXT|BLOB", native.upper())
+
+
+class SQLiteDialect(Dialect):
+    name = "sqlite"
+    title = "SQLite"
+
+    def local_name(self, name: TableName) -> str:
+        """SQLite has no schemas, so a table of another schema carries it in its name."""
+        return name.shown("main")
+
+    def table(self, name: TableName) -> str:
+        return f"main.{quote(self.local_name(name))}"
+
+    def fold(self, name: str) -> str:
+        return ascii_lower(name)
+
+    def literal(self, value: Value | str | None) -> str:
+        return super().literal(value.isoformat() if isinstance(value, date) else value)
+
+    def column(self, name: str, type: Type) -> Column:
+        native = _NATIVE.get(type.kind, "TEXT")
+        if type.kind is Kind.DECIMAL:
+            native = f"DECIMAL_TEXT({type.size},{type.scale})" if type.size else "DECIMAL_TEXT"
+        return Column(name, declared_type(native) or TEXT, native)
+
+    def render(self, value: str, column: Column) -> str:
+        return value  # SQLite's own text of a float is not exact, so the scan converts values itself
+
+    def unfit(self, type: Type) -> str | None:
+        if type.kind is Kind.JSON:
+            return r"^\[-?\d+:"  # an array with a lower bound
+        return r"^(NaN|-0(\.0*)?)$" if type.kind is Kind.FLOAT else None
+
+    def equal(self, left: str, right: str) -> str:
+        return f"{left} = {right} COLLATE BINARY"
+
+    def equal_or_null(self, left: str, right: str) -> str:
+        return f"{left} IS {right} COLLATE BINARY"
+
+    def differ(self, columns: Sequence[Column], left: str, right: str) -> str:
+        def one(column: Column) -> str:
+            old, new = f"{left}.{quote(column.name)}", f"{right}.{quote(column.name)}"
+            test = f"{old} IS NOT {new} COLLATE BINARY"
+            return test if is_floating(column.native) else f"{test} OR typeof({old}) <> typeof({new})"
+
+        tests = list(map(one, columns))
+        # In groups, since SQLite limits the depth of an expression.
+        return "(" + " OR ".join(f"({' OR '.join(tests[at : at + 50])})" for at in range(0, len(tests), 50)) + ")"
+
+    def _arguments(self, values: list[str]) -> str:
+        if len(values) <= 100:  # a function takes 127 at most
+            return ", ".join(values)
+        return ", ".join(
+            f"tidegate_fingerprint({', '.join(values[at : at + 100])})" for at in range(0, len(values), 100)
+        )
+
+    def fingerprint(self, columns: Sequence[Column], alias: str) -> str:
+        return f"tidegate_fingerprint({self._arguments([f'{alias}.{quote(column.name)}' for column in columns])})"
+
+    def digest(self, columns: Sequence[Column]) -> str:
+        return f"coalesce(tidegate_digest({self._arguments([quote(column.name) for column in columns])}), 0)"
+
+    def ordered(self, value: str, column: Column, kind: Kind) -> str:
+        if kind in MOMENTS:
+            return f"tidegate_instant({value})"
+        return value if column.type.kind in NUMBERS and "TEXT" not in column.native else f"CAST({value} AS NUMERIC)"
+
+    def compare(self, column: Column, test: Compare) -> str:
+        if not isinstance(test.value, date):
+            return super().compare(column, test)
+        exact = f"tidegate_instant({quote(column.name)}) {test.op} {functions.instant(test.value.isoformat())}"
+        if test.op.startswith("<") or test.value.year == 1:
+            return exact
+        # No offset moves a stamp by more than a day, so its date alone lets an index skip the older rows.
+        return f"({quote(column.name)} >= '{(test.value - timedelta(days=2)).isoformat()[:10]}' AND {exact})"
+
+    def in_ranges(self, table: Table, rows: InRanges) -> str:
+        # Never by BETWEEN: an integer column may hold other values, which have a range but lie in no interval.
+        return f"{self.range_of(table, rows.ranges)} IN ({', '.join(map(str, rows.numbers))})"
+
+    def hash_range(self, columns: Sequence[Column], bits: int) -> str:
+        return f"(tidegate_range({', '.join(quote(column.name) for column in columns)}) >> {60 - bits})"

@@ -1,0 +1,49 @@
+"""The few functions that SQLite lacks, registered on tidegate's own connections."""
+
+from __future__ import annotations
+
+import sqlite3
+from datetime import UTC, datetime, timedelta
+from hashlib import blake2b, md5
+
+EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+NEVER = 2**62  # the instant of anything that is no stamp: later than all, so that its row is never skipped
+_MICROSECOND = timedelta(microseconds=1)
+
+
+def instant(value: object) -> int | None:
+    """Microseconds since 1970 of ISO 8601 text. A stamp with no offset counts as UTC."""
+    if value is None:
+        return None
+    try:
+        moment = datetime.fromisoformat(value)  # type: ignore[arg-type]
+    except (ValueError, TypeError):
+        return NEVER
+    return ((moment if moment.tzinfo else moment.replace(tzinfo=UTC)) - EPOCH) // _MICROSECOND
+
+
+def _fingerprint(*values: object) -> bytes:
+    return blake2b(repr(values).encode(), digest_size=16).digest()
+
+
+def _range(*values: object) -> int:
+    joined = "|".join("" if value is None else str(value) for value in values)
+    return int(md5(joined.encode(), usedforsecurity=False).hexdigest()[:15], 16)
+
+
+class _Digest:
+    def __init__(self) -> None:
+        self._sum = 0
+
+    def step(self, *values: object) -> None:
+        self._sum += int.from_bytes(_fingerprint(*values))
+
+    def finalize(self) -> int:
+        return self._sum % 2**63
+
+
+def register(driver: sqlite3.Connection) -> None:
+    driver.create_function("tidegate_instant", 1, instant, deterministic=True)
+    driver.create_function("tidegate_fingerprint", -1, _fingerprint, deterministic=True)
+    driver.create_function("tidegate_range", -1, _range, deterministic=True)
+    driver.create_aggregate("tidegate_digest", -1, _Digest)

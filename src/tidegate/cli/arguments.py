@@ -1,0 +1,136 @@
+"""The command line's grammar and help, built from the definitions in `tidegate.options`."""
+
+from __future__ import annotations
+
+import argparse
+from dataclasses import dataclass
+from typing import NoReturn
+
+from tidegate import __version__
+from tidegate.errors import UsageError, did_you_mean
+from tidegate.options import ACCEPTED, flag_of
+
+_ADDRESSES = {
+    "source": "postgresql://user@host/database, or a DuckDB or SQLite file",
+    "target": "the same; sync creates a missing file",
+}
+_EXIT_CODES = """exit codes:
+  0 done    1 failed, and unchanged    2 wrong usage    3 drift, or a failed table    75 busy: try again"""
+
+
+@dataclass(frozen=True)
+class Command:
+    summary: str
+    addresses: tuple[str, ...]
+    examples: tuple[str, ...]
+
+
+COMMANDS = {
+    "sync": Command(
+        "Load what changed. The first run loads everything.",
+        ("source", "target"),
+        (
+            "postgresql://app@db/shop shop.duckdb",
+            "$SRC $DWH -t orders --cursor updated_at",
+            "$SRC $DWH -t 'sales.*' --schema bronze --deletes mark --jobs 4",
+        ),
+    ),
+    "plan": Command(
+        "Say what sync would do, and why. Writes nothing.",
+        ("source", "target"),
+        ("$SRC $DWH -t orders --cursor updated_at",),
+    ),
+    "verify": Command(
+        "Compare each loaded table with its source, value by value.",
+        ("source", "target"),
+        ("$SRC $DWH", "$SRC $DWH -t orders --repair"),
+    ),
+    "backfill": Command(
+        "Load a range again. The watermark stays.",
+        ("source", "target"),
+        ("$SRC $DWH -t orders --from 2026-03-01 --to 2026-04-01", "$SRC $DWH -t orders --by id --from 100 --to 200"),
+    ),
+    "status": Command("Show each table's watermark, last success and last failure.", ("target",), ("$DWH --json",)),
+    "reset": Command(
+        "Set or clear a table's watermark. Touches no data.",
+        ("target",),
+        ("$DWH -t orders --to 2026-03-01", "$DWH -t orders --forget"),
+    ),
+    "demo": Command("See it work, on a small shop that it makes itself.", (), ("", "--keep demo")),
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message[0].upper()}{message[1:]}. See {self.prog} --help.")
+
+
+def _examples(*lines: str) -> str:
+    return "examples:\n" + "\n".join(f"  tidegate {line}".rstrip() for line in lines)
+
+
+def _add_command(commands: argparse._SubParsersAction[_Parser], name: str, command: Command) -> None:
+    parser = commands.add_parser(
+        name,
+        help=command.summary,
+        description=command.summary,
+        usage=" ".join(["tidegate", name, *map(str.upper, command.addresses), "[options]"]),
+        epilog=_examples(*(f"{name} {example}" for example in command.examples)),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.prog = f"tidegate {name}"
+    for address in command.addresses:
+        parser.add_argument(address, metavar=address.upper(), help=_ADDRESSES[address])
+    if name == "demo":
+        parser.add_argument("--keep", metavar="FOLDER", help="Leave the demo's files in this new folder.")
+    else:
+        whose = "source" if name in ("sync", "plan") else "target"
+        help = f"A {whose} table; repeatable. schema.name and wildcards work."
+        parser.add_argument("-t", "--table", dest="tables", action="append", metavar="TABLE", help=help)
+        for option, definition in ACCEPTED[name].items():
+            metavar, help = definition.metadata["metavar"], definition.metadata["help"].replace("%", "%%")
+            if not metavar:
+                parser.add_argument(flag_of(option), dest=option, action="store_const", const=True, help=help)
+            else:
+                default = f" Default: {definition.default}." if definition.default else ""
+                action = "append" if option == "type" else "store"
+                parser.add_argument(flag_of(option), dest=option, action=action, metavar=metavar, help=help + default)
+        parser.add_argument("--json", action="store_true", help="Print one JSON object, and nothing else, on stdout.")
+    parser.add_argument("-v", "--verbose", action="store_true", help="Print each step and its SQL on stderr.")
+    parser.add_argument("--debug", action="store_true", help="Show a traceback when something fails.")
+
+
+def parser() -> argparse.ArgumentParser:
+    top = _Parser(
+        prog="tidegate",
+        description="Keep a warehouse copy of operational tables current, moving only what changed and losing no row.",
+        epilog=_examples(
+            "demo", *(f"{name} {COMMANDS[name].examples[1 if name == 'verify' else 0]}" for name in ("sync", "verify"))
+        )
+        + f"\n\n{_EXIT_CODES}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    top.add_argument("--version", action="version", version=f"tidegate {__version__}")
+    commands = top.add_subparsers(dest="command", metavar="COMMAND", title="commands")
+    for name, command in COMMANDS.items():
+        _add_command(commands, name, command)
+    return top
+
+
+def parse(words: list[str]) -> argparse.Namespace:
+    leading = 0
+    while words[leading:] and words[leading] in ("--json", "--debug", "--verbose", "-v"):
+        leading += 1
+    words = words[leading:] + words[:leading]
+    if words and not words[0].startswith("-") and words[0] not in COMMANDS:
+        raise UsageError(f'There is no command "{words[0]}".{did_you_mean(words[0], COMMANDS)} See tidegate --help.')
+    arguments, unknown = parser().parse_known_args(words)
+    if unknown:
+        flags = map(flag_of, [*ACCEPTED.get(arguments.command, ()), "table", "json", "verbose", "debug"])
+        hint = (
+            did_you_mean(unknown[0].partition("=")[0], flags) if unknown[0].startswith("-") else " Name tables with -t."
+        )
+        raise UsageError(f'tidegate {arguments.command or ""} does not take "{unknown[0]}".{hint}')
+    return arguments

@@ -1,0 +1,98 @@
+"""`tidegate demo`: a small shop in SQLite, loaded into DuckDB. Each command that it prints, it runs."""
+
+from __future__ import annotations
+
+import argparse
+import random
+import shlex
+import sqlite3
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import chdir, closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from tidegate.backends import endpoint
+from tidegate.cli import arguments, output
+from tidegate.errors import UsageError
+from tidegate.options import RunOptions
+from tidegate.results import Result
+
+_ORDERS = 5000
+_SYNC = "sync shop.db warehouse.duckdb -t orders --cursor updated_at --lookback 3h --deletes apply"
+_VERIFY = "verify shop.db warehouse.duckdb"
+_STATE = "SELECT pipeline, table_name, status, watermark FROM _tidegate_state"
+
+# What each step is about, what it does to the shop, and the command that follows.
+_STEPS = [
+    ("The first run loads everything.", "", _SYNC),
+    (
+        "The shop changes, and only the change is loaded.",
+        "UPDATE orders SET status = 'shipped', updated_at = datetime('now') WHERE id <= 20;"
+        " INSERT INTO orders (customer, amount) VALUES ('Lisbon Books', 18.50), ('Oslo Tea', 7.25)",
+        _SYNC,
+    ),
+    (
+        "A row arrives two hours late. The look-back catches it.",
+        "INSERT INTO orders (customer, amount, updated_at) VALUES ('Pune Spice', 42, datetime('now', '-2 hours'))",
+        _SYNC,
+    ),
+    ("A replay changes nothing.", "", _SYNC),
+    ("An order is deleted, which no stamp shows.", "DELETE FROM orders WHERE id = 100", _SYNC),
+    (
+        "Someone fixes an amount and leaves updated_at alone. No cursor can see that, but verify does.",
+        "UPDATE orders SET amount = amount + 1 WHERE id = 200",
+        _VERIFY,
+    ),
+    ("Repair mends just that row.", "", f"{_VERIFY} --repair"),
+    ("Source and copy agree, value by value: zero drift.", "", _VERIFY),
+]
+
+
+@contextmanager
+def _folder(keep: str | None) -> Iterator[None]:
+    if keep is None:
+        with tempfile.TemporaryDirectory(prefix="tidegate-demo-") as scratch, chdir(scratch):
+            yield
+        return
+    try:
+        Path(keep).mkdir(parents=True)
+    except OSError as error:
+        raise UsageError(f"--keep needs a new folder, and cannot make {keep}: {error.strerror}.") from None
+    with chdir(keep):
+        yield
+
+
+def _open_shop(shop: sqlite3.Connection) -> None:
+    shop.execute(
+        """CREATE TABLE orders (id INTEGER PRIMARY KEY AUTOINCREMENT, customer TEXT, status TEXT DEFAULT 'new',
+                                amount NUMERIC(10,2), updated_at DATETIME DEFAULT CURRENT_TIMESTAMP)"""
+    )
+    dice = random.Random(7)
+    shops = ["Lisbon Books", "Oslo Tea", "Pune Spice", "Quito Cacao"]
+    shop.executemany(
+        "INSERT INTO orders (customer, amount, updated_at) VALUES (?, ?, datetime('now', ?))",
+        [(dice.choice(shops), dice.randrange(100, 20000) / 100, f"-{4 * age} hours") for age in range(_ORDERS, 0, -1)],
+    )
+    shop.commit()
+
+
+def demo(keep: str | None, execute: Callable[[argparse.Namespace], Result[Any]]) -> None:
+    with _folder(keep), closing(sqlite3.connect("shop.db")) as shop:
+        _open_shop(shop)
+        print(f"shop.db is a SQLite shop with {_ORDERS:,} orders. Its copy will be warehouse.duckdb.")
+        for number, (title, change, command) in enumerate(_STEPS, 1):
+            print(f"\n{number}. {title}")
+            for statement in filter(None, change.split("; ")):
+                print(f"sqlite> {statement};")
+            shop.executescript(change)
+            print(f"$ tidegate {command}", flush=True)
+            output.print_result(execute(arguments.parse(shlex.split(command))))
+        print(f"\n{len(_STEPS) + 1}. The state lives in the target, and commits with the rows.\nduckdb> {_STATE};")
+        with closing(endpoint("warehouse.duckdb").connect("read", RunOptions())) as target, target.snapshot() as look:
+            output.print_table(["pipeline", "table_name", "status", "watermark"], look.query(_STATE))
+    print(
+        f"\nThe files are in {keep}."
+        if keep
+        else "\nTo keep the files and try the commands yourself: tidegate demo --keep FOLDER"
+    )

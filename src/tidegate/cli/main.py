@@ -1,0 +1,98 @@
+"""Run a command, print its result, and turn every way of ending into an exit code."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import json
+import logging
+import os
+import signal
+import sys
+from typing import Any, NoReturn
+
+from tidegate.cli import arguments, output
+from tidegate.errors import Error, mask
+from tidegate.options import ACCEPTED
+from tidegate.progress import Progress
+from tidegate.results import Result
+
+_INTERRUPTED = "Interrupted. What had not been committed was rolled back; run again to carry on."
+
+
+def execute(given: argparse.Namespace) -> Result[Any]:
+    name = given.command
+    function = getattr(importlib.import_module(f"tidegate.commands.{'status' if name == 'reset' else name}"), name)
+    addresses = [getattr(given, address) for address in arguments.COMMANDS[name].addresses]
+    options = {option: getattr(given, option) for option in ACCEPTED[name]}
+    progress = Progress()
+    if sys.stderr.isatty() and not given.verbose:
+        from tidegate.cli.bar import Bars
+
+        progress = Bars()
+    result: Result[Any] = function(*addresses, given.tables, options, progress)
+    return result
+
+
+class _Lines(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        text = " ".join(record.getMessage().split())
+        output.complain(mask(text if len(text) < 4000 else text[:4000] + "..."))
+
+
+def _interrupt(number: int, frame: object) -> NoReturn:
+    raise KeyboardInterrupt
+
+
+def _run(words: list[str]) -> tuple[Result[Any] | None, int]:
+    try:
+        given = arguments.parse(words)
+        logger = logging.getLogger("tidegate")
+        logger.addHandler(_Lines())
+        logger.setLevel(logging.DEBUG if getattr(given, "verbose", False) else logging.WARNING)
+        if given.command is None:
+            arguments.parser().print_help()
+            return None, 2
+        if given.command == "demo":
+            from tidegate.cli.demo import demo
+
+            demo(given.keep, execute)
+            return None, 0
+        result = execute(given)
+        return result, 0 if result.status == "ok" else 3
+    except KeyboardInterrupt as stop:
+        tables = stop.result.tables if hasattr(stop, "result") else []
+        return Result(tables, "failed", _INTERRUPTED, "interrupted"), 1
+    except BrokenPipeError:
+        raise
+    except Exception as error:
+        if "--debug" in words:
+            import traceback
+
+            print(mask(traceback.format_exc()), file=sys.stderr)
+        if isinstance(error, Error):
+            return error.result or Result([], "failed", str(error), error.code), error.exit_code
+        message = mask(f"Unexpected {type(error).__name__}: {error}. Run with --debug to see where.")
+        return Result([], "failed", message, "internal_error"), 1
+
+
+def main() -> int:
+    words = sys.argv[1:]
+    signal.signal(signal.SIGTERM, _interrupt)
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    code = 1
+    try:
+        result, code = _run(words)
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # all is settled, and only the report is left
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        if result and "--json" in words:
+            print(json.dumps(result.to_dict()), flush=True)
+        elif result:
+            output.print_result(result)
+        if result:
+            output.print_problems(result)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would fail again
+    return code

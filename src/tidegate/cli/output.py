@@ -1,0 +1,92 @@
+"""Results as people read them: a short table on stdout, and warnings and errors on stderr."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from tidegate.results import Result, TableLoad, TableOutcome, TablePlan, TableStatus, TableVerification
+
+_COLUMNS: dict[type[TableOutcome], tuple[str, ...]] = {
+    TableLoad: ("table", "status", "track", "load", "read", "inserted", "updated", "deleted", "watermark", "seconds"),
+    TablePlan: ("table", "track", "mode", "load", "changed", "reason"),
+    TableVerification: ("table", "status", "source_rows", "target_rows", "missing", "extra", "different", "pending"),
+    TableStatus: ("pipeline", "table", "status", "watermark", "last_success", "last_failure"),
+}
+
+
+def printable(text: str) -> str:
+    """Names and values come from the source, and must not steer the terminal."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+
+
+def complain(text: str) -> None:
+    print(printable(text), file=sys.stderr)
+
+
+def _cell(name: str, value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:.1f}"
+    if isinstance(value, str) and name.startswith("last_"):
+        return value[:19].replace("T", " ") + " UTC"
+    return "-" if value is None else f"{value:,}" if isinstance(value, int) else printable(str(value))
+
+
+def print_table(names: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    lines = [[name.replace("_", " ") for name in names], *([*map(_cell, names, row)] for row in rows)]
+    for number in range(len(names)):
+        width = max(len(line[number]) for line in lines)
+        is_number = any(isinstance(row[number], int | float) for row in rows)
+        for line in lines:
+            line[number] = line[number].rjust(width) if is_number else line[number].ljust(width)
+    print("\n".join("  ".join(line).rstrip() for line in lines), flush=True)
+
+
+def _print_tables(tables: Sequence[TableOutcome]) -> None:
+    names = _COLUMNS[type(tables[0])]
+    print_table(names, [[getattr(table, name) for name in names] for table in tables])
+    for table in tables:
+        for line in _details(table):
+            print(printable(f"{table.table}: {line}"), flush=True)
+
+
+def _details(table: TableOutcome) -> list[str]:
+    if isinstance(table, TableVerification):
+        keys = ["(" + ", ".join(f"{name}={value}" for name, value in key.items()) + ")" for key in table.sample[:5]]
+        lines = [f"for example {' '.join(keys)}"] if keys else []
+        lines += [f"columns that differ: {', '.join(table.columns)}"] if table.columns else []
+        lines += [cause.message for cause in table.causes]
+        return lines + (["To mend it, run verify --repair."] if table.status == "drift" else [])
+    lines = [change.message for change in table.schema_changes] if isinstance(table, TableLoad | TablePlan) else []
+    if isinstance(table, TableLoad) and table.load == "full" and not str(table.reason).endswith("first load"):
+        lines.append(f"read whole ({table.reason})")
+    return lines
+
+
+def print_result(result: Result[Any]) -> None:
+    if any(table.status != "failed" or isinstance(table, TableStatus) for table in result.tables):
+        _print_tables(result.tables)
+    elif not result.tables and not result.error:
+        print("No table has been loaded into this target.")
+    checks = [table.verify for table in result.tables if isinstance(table, TableLoad) and table.verify]
+    if checks:
+        print()
+        _print_tables(checks)
+
+
+def print_problems(result: Result[Any]) -> None:
+    """Each message once, with all the tables that it is about."""
+    about: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for table in result.tables:
+        for warning in table.warnings:
+            about["warning", warning.message].append(table.table)
+    for table in result.tables:
+        if table.error:
+            about["error", table.error].append(table.table)
+    for (level, message), names in about.items():
+        complain(f"{level}: {', '.join(names[:5])}{f' and {len(names) - 5} more' if names[5:] else ''}: {message}")
+    if result.error and not any(table.error for table in result.tables):
+        complain(f"error: {result.error}")

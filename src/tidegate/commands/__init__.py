@@ -1,0 +1,1 @@
+"""The commands, as the library and the command line both call them."""

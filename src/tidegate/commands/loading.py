@@ -1,0 +1,132 @@
+"""Running the engine for a group of tables: new attempts, wider columns, and the record of a failure."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from tidegate import engine
+from tidegate.commands.outcome import Outcome, failed
+from tidegate.errors import BusyError, Error, LoadError, Refusal, UsageError
+from tidegate.flow import Flow, resolve
+from tidegate.options import TableOptions
+from tidegate.progress import Progress
+from tidegate.results import TableLoad
+from tidegate.runner import Link, Runner
+from tidegate.schema import TableName
+from tidegate.source import Source
+from tidegate.state import State, StateStore, StateWriter
+from tidegate.target import Target
+from tidegate.values import NEEDS_TEXT, Misfit, Need
+
+log = logging.getLogger("tidegate")
+
+
+@dataclass(frozen=True)
+class Request:
+    """A table to load, by its names."""
+
+    table: TableName
+    into: TableName
+    options: TableOptions
+    task: Callable[[Flow, TableName], engine.Task] = engine.Task
+
+
+def flow_of(source: Source, table: TableName, options: TableOptions) -> Flow:
+    with source.snapshot() as look:
+        described = look.existing(table)
+    return resolve(source, described, options)
+
+
+def state_schema(runner: Runner, target: Target) -> str:
+    return runner.options.state_schema or target.default_schema
+
+
+def read_states(runner: Runner, target: Target) -> list[State]:
+    with target.snapshot() as look:
+        store = StateStore(look, state_schema(runner, target))
+        return store.read() if store.exists() else []
+
+
+def load_group(
+    runner: Runner, link: Link, group: Sequence[Request], flows: Sequence[Flow], progress: Progress
+) -> list[Outcome[TableLoad]]:
+    """`flows` were resolved a moment ago, and serve the first attempt."""
+    started, default_schema = time.monotonic(), runner.link.target.default_schema
+    needs: dict[object, dict[str, Need]] = {request.into: {} for request in group}
+    fresh = list(flows)
+
+    def once() -> list[TableLoad]:
+        tasks = []
+        for request in group:
+            with engine.blaming(request.into):
+                flow = fresh.pop(0) if fresh else flow_of(link.source(), request.table, request.options)
+            tasks.append(replace(request.task(flow, request.into), needs=needs[request.into]))
+        target = link.target()
+        return engine.load(tasks, link.source(), target, state_schema(runner, target), progress)
+
+    while True:
+        try:
+            results = runner.attempt(link, once)
+        except Error as error:
+            if isinstance(error, Misfit) and _learn(needs[error._table], error):
+                log.info("Starting again with a wider column: %s", error)
+                continue
+            outcomes = []
+            for request in group:
+                cause = error
+                if error._table not in (None, request.into) and not isinstance(error, BusyError):
+                    cause = LoadError("Rolled back with the other tables of this --atomic run.", "rolled_back")
+                outcomes.append(
+                    record_failure(runner, link, request, default_schema, cause, time.monotonic() - started)
+                )
+            return outcomes
+        for result in results:
+            log.info(
+                "%s: %s; %d read, %d inserted, %d updated, %d deleted",
+                result.table,
+                result.reason,
+                result.read,
+                result.inserted,
+                result.updated,
+                result.deleted,
+            )
+        return [(result, None) for result in results]
+
+
+def _learn(needs: dict[str, Need], misfit: Misfit) -> bool:
+    """Note what a column needs: more digits first, then text. False once there is nothing wider to try."""
+    known = needs.get(misfit.column)
+    wider = misfit.need.merged(known or misfit.need)
+    needs[misfit.column] = wider.merged(NEEDS_TEXT) if wider == known else wider
+    return not (known and known.text) and "\\x00" not in misfit.shown
+
+
+def record_failure(
+    runner: Runner, link: Link, request: Request, default_schema: str, error: Error, seconds: float = 0
+) -> Outcome[TableLoad]:
+    """Note the failure in the target, if it can be reached. A mistake in the command leaves no trace there."""
+    load, _ = failed(TableLoad, request.into.shown(default_schema), error)
+    load = replace(load, seconds=round(seconds, 3))
+    if (isinstance(error, BusyError) and error.code != "locked") or not runner.target.exists or runner.access == "read":
+        return load, error
+    with suppress(Error), link.target().transaction() as transaction:
+        store = StateWriter(transaction, state_schema(runner, link.target()))
+        states = store.read(request.into) if store.exists() else None
+        state = next((state for state in states or () if state.pipeline == request.options.pipeline), None)
+        load = replace(load, watermark=state.watermark if state else None)
+        if isinstance(error, UsageError):
+            # Options that worked last time are no mistake: the source changed under them.
+            if not (
+                state
+                and state.details
+                and TableOptions.parse(state.details.options).stored() == request.options.stored()
+            ):
+                return load, error
+            error = LoadError(str(error), error.code)
+        if state or not (states is None or isinstance(error, Refusal)):
+            store.fail(state or State(request.options.pipeline, request.into), load, "sync")
+    return load, error

@@ -1,0 +1,84 @@
+"""`plan`: what `sync` would do, and why. It writes nothing."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+
+from tidegate import engine
+from tidegate.backends import Address, endpoint
+from tidegate.commands.loading import state_schema
+from tidegate.commands.outcome import Outcome, carrying_a_result, conclude, failed
+from tidegate.commands.sync import Found, check_names, find_tables, parse
+from tidegate.errors import Error
+from tidegate.filters import NOTHING, all_of
+from tidegate.flow import Flow
+from tidegate.job import begin
+from tidegate.progress import Progress
+from tidegate.results import Result, TablePlan
+from tidegate.runner import Link, Runner
+from tidegate.schema import TableName
+from tidegate.selection import patterns
+from tidegate.state import StateStore
+
+
+@carrying_a_result()
+def plan(
+    source: Address,
+    target: Address,
+    tables: str | Iterable[str] | None,
+    given: Mapping[str, object],
+    progress: Progress,
+) -> Result[TablePlan]:
+    (options, run), wanted, destination = parse(given), patterns(tables), endpoint(target)
+    with tempfile.TemporaryDirectory(prefix="tidegate-") as scratch:
+        exists = destination.exists
+        if not exists:  # an empty database of the same kind answers for it
+            destination = replace(destination, address=os.path.join(scratch, "empty"))
+        with Runner(endpoint(source), destination, "read" if exists else "write", run) as runner:
+            found = check_names(runner, find_tables(runner, wanted, options))
+            outcomes = runner.each(found, partial(_outcome, runner), run.jobs)
+    return conclude(outcomes, runner.interrupted)
+
+
+def _outcome(runner: Runner, link: Link, found: Found) -> Outcome[TablePlan]:
+    flow, into = found.flow, found.request.into
+    name = into.shown(runner.link.target.default_schema)
+    if isinstance(flow, Error):
+        return failed(TablePlan, name, flow)
+    try:
+        return runner.attempt(link, lambda: _plan(runner, link, flow, into, name)), None
+    except Error as error:
+        return failed(TablePlan, name, error)
+
+
+def _plan(runner: Runner, link: Link, flow: Flow, into: TableName, name: str) -> TablePlan:
+    source, target = link.source(), link.target()
+    with target.snapshot() as look:
+        store = StateStore(look, state_schema(runner, target))
+        job = begin(look, flow, into, store.read(into) if store.exists() else [], {})
+        read = engine.track(source, look, job)
+        with source.snapshot([flow.table]) as snapshot:
+            changes = read(snapshot)
+            changed = snapshot.count(flow.table, all_of(changes.rows, flow.scope, flow.due))
+            shrank = changes.covers != NOTHING
+            if (
+                job.existing
+                and job.deletes != "ignore"
+                and not (changed or changes.finds_deletes or job.layout.changes)
+            ):
+                shrank = look.count(job.existing, all_of(flow.scope, job.live)) > snapshot.count(flow.table, flow.scope)
+    has_work = changed or job.layout.changes or (shrank and job.deletes != "ignore")
+    return TablePlan(
+        table=name,
+        track=flow.track,
+        mode=flow.mode,
+        load="full" if changes.is_full else "incremental" if has_work else "none",
+        changed=changed,
+        reason=changes.reason,
+        schema_changes=list(job.layout.changes),
+        warnings=[*flow.warnings, *changes.warnings],
+    )

@@ -1,0 +1,106 @@
+"""`verify`: compare each loaded table with its source, and with `repair`, mend the difference."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+
+from tidegate import engine
+from tidegate.backends import Address, endpoint
+from tidegate.changes import Changes
+from tidegate.commands.loaded import pick_loaded, repeat_request, require_in_step
+from tidegate.commands.loading import Request, flow_of, load_group, state_schema
+from tidegate.commands.outcome import Outcome, carrying_a_result, conclude, failed
+from tidegate.comparing import compare
+from tidegate.errors import Error, Refusal
+from tidegate.filters import EVERYTHING, NOTHING
+from tidegate.job import Job, begin
+from tidegate.options import RunOptions, VerifyOptions, reject_unknown
+from tidegate.progress import Progress
+from tidegate.results import Result, TableVerification
+from tidegate.runner import Link, Runner
+from tidegate.selection import patterns
+from tidegate.source import Snapshot, Source
+from tidegate.state import StateStore
+from tidegate.trackers import TRACKERS, Read
+
+
+@carrying_a_result()
+def verify(
+    source: Address,
+    target: Address,
+    tables: str | Iterable[str] | None,
+    given: Mapping[str, object],
+    progress: Progress,
+) -> Result[TableVerification]:
+    reject_unknown(given, "verify")
+    run, repairs = RunOptions.parse(given), VerifyOptions.parse(given).repair
+    with Runner(endpoint(source), endpoint(target), "write" if repairs else "read", run) as runner:
+        states = pick_loaded(runner, patterns(tables), given.get("pipeline"))
+        origin = runner.attempt(runner.link, lambda: runner.link.source().identity())
+        if tables is None:  # a warehouse may have other sources too
+            states = [state for state in states if state.details and state.details.source.is_same(origin)] or states
+        requests = [repeat_request(state, given) for state in states]
+        work = partial(_repair if repairs else _check, runner, progress)
+        outcomes = runner.each(requests, work, min(run.jobs, runner.link.target().writers) if repairs else run.jobs)
+    return conclude(outcomes, runner.interrupted)
+
+
+def _check(runner: Runner, progress: Progress, link: Link, request: Request) -> Outcome[TableVerification]:
+    name = request.into.shown(runner.link.target.default_schema)
+
+    def once() -> TableVerification:
+        source, target = link.source(), link.target()
+        flow = flow_of(source, request.table, request.options)
+        # The target's snapshot is the older one, so all that it holds is in the source's, or was changed since.
+        with target.snapshot() as kept:
+            job = begin(kept, flow, request.into, StateStore(kept, state_schema(runner, target)).read(request.into), {})
+            require_in_step(job)
+            assert job.existing
+            read = TRACKERS[flow.track](source, job)
+            with (
+                source.snapshot([flow.table]) as snapshot,
+                progress.table(name, lambda: snapshot.estimate(flow.table)) as advance,
+            ):
+                return compare(snapshot, kept, job.existing, job, read, advance).report
+
+    try:
+        return replace(runner.attempt(link, once), table=name), None
+    except Error as error:
+        return failed(TableVerification, name, error)
+
+
+def _repair(runner: Runner, progress: Progress, link: Link, request: Request) -> Outcome[TableVerification]:
+    reports: list[TableVerification] = []
+
+    def find(source: Source, target: Snapshot, job: Job) -> Read:
+        require_in_step(job)
+        read = TRACKERS[job.flow.track](source, job)
+
+        def mend(snapshot: Snapshot) -> Changes:
+            assert job.existing
+            found = compare(snapshot, target, job.existing, job, read)
+            reports.append(found.report)
+            rows, waits = found.drifted, job.flow.due != EVERYTHING
+            if rows != NOTHING and job.flow.mode == "replace":
+                raise Refusal("A table in --mode replace is mended by its next sync.", "sync_needed")
+            return Changes(
+                rows,
+                "repair",
+                job.state.position,
+                job.state.watermark,
+                covers=NOTHING if waits else rows,
+                finds_deletes=not waits or rows == NOTHING,
+                deletes_within=rows,
+                mends=rows != NOTHING,
+            )
+
+        return mend
+
+    task = partial(engine.Task, command="repair", find=find)
+    ((load, error),) = load_group(runner, link, [replace(request, task=task)], [], progress)
+    if error:
+        return failed(TableVerification, load.table, error)
+    report = reports[-1]
+    return replace(report, table=load.table, status="repaired" if report.status == "drift" else "ok"), None

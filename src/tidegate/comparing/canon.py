@@ -1,0 +1,92 @@
+"""One spelling for each value, where two databases or two types print the same value differently."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable
+from decimal import Decimal
+
+import pyarrow as pa
+
+from tidegate.schema import MOMENTS, NUMBERS, TEXT, Kind, Type
+from tidegate.values import text
+
+_TRUTH = {"t": "1", "f": "0", "true": "1", "false": "0"}
+
+
+def canonical(values: pa.Array, own: Type, other: Type) -> pa.Array:
+    """`values` of type `own`, spelled as those of `other` will be. Text that is no such value stays as it is."""
+    kinds = {own.kind, other.kind}
+    if Kind.LIST in kinds:
+        item = own.item or other.item or TEXT
+        return text.mapped(values, _lenient(lambda value: _list(value, item)))
+    if Kind.BOOL in kinds and len(kinds) > 1:
+        return text.mapped(values, lambda value: _TRUTH.get(value, value))
+    if kinds == {Kind.FLOAT} and own.size == other.size:
+        try:
+            return values.cast(pa.float32() if own.size == 32 else pa.float64()).cast(pa.string())
+        except pa.ArrowInvalid:
+            return text.mapped(values, _lenient(lambda value: _float(value, own)))
+    if Kind.FLOAT in kinds:
+        return text.mapped(values, _lenient(lambda value: _float_as_number(value, own)))
+    if (kinds <= NUMBERS and own != other) or (kinds == {Kind.DECIMAL} and own.size is None):
+        import pyarrow.compute as pc
+
+        return pc.replace_substring_regex(values, r"(\.\d*[1-9])0+$|\.0*$", r"\1")
+    if Kind.DECIMAL in kinds and Kind.TEXT in kinds:
+        return text.mapped(values, _lenient(_number))
+    if kinds & MOMENTS and len(kinds) > 1:
+        return text.mapped(values, _lenient(_moment))
+    return values
+
+
+def _lenient(convert: Callable[[str], str]) -> Callable[[str], str]:
+    def converted(value: str) -> str:
+        try:
+            return convert(value)
+        except (ValueError, ArithmeticError):
+            return value
+
+    return converted
+
+
+def _float(value: str, type: Type) -> str:
+    return str(pa.scalar(float(value), pa.float32() if type.size == 32 else pa.float64()).cast(pa.string()).as_py())
+
+
+def _number(value: str) -> str:
+    written = f"{Decimal(value):f}"
+    return written.rstrip("0").rstrip(".") if "." in written else written
+
+
+def _float_as_number(value: str, own: Type) -> str:
+    return _number(_float(value, own) if own.kind is Kind.FLOAT else value)
+
+
+def _moment(value: str) -> str:
+    plain = text.timestamp(value) if value[4:5] == "-" and not value.endswith("BC") else value
+    return re.sub(r" 00:00:00(?!\.)", "", plain.replace("+00", ""))
+
+
+def _list(value: str, item: Type) -> str:
+    items = text.parse_list(value)
+    flat = list(text.flatten(items))
+    if item.kind is Kind.FLOAT:
+        flat = [one and _number(_float(one, item)) for one in flat]
+    elif item.kind in NUMBERS:
+        flat = [one and _number(one) for one in flat]
+    return text.dump_list(items, iter(flat), TEXT)
+
+
+def canonical_json(values: pa.Array) -> pa.Array:
+    """For a target type that keeps a document's meaning but not its spelling."""
+
+    def respelled(value: str) -> str:
+        return json.dumps(json.loads(value, parse_int=_tagged, parse_float=_tagged), sort_keys=True)
+
+    return text.mapped(values, _lenient(respelled))
+
+
+def _tagged(number: str) -> dict[str, str]:
+    return {"\0": _number(number)}

@@ -1,0 +1,160 @@
+"""The hashes of both sides' rows, kept and compared in a scratch DuckDB that spills to disk."""
+
+from __future__ import annotations
+
+import tempfile
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+
+import pyarrow as pa
+
+from tidegate.backends.duckdb.connection import Connection
+from tidegate.backends.duckdb.dialect import DuckDBDialect
+from tidegate.changes import Batches, Rows
+from tidegate.comparing.canon import canonical, canonical_json
+from tidegate.filters import Ranges
+from tidegate.job import Job
+from tidegate.schema import NUMBERS, TEXT, Column, Table
+
+Values = dict[str, str | None]
+
+
+@dataclass(frozen=True)
+class Tally:
+    source_rows: int
+    target_rows: int
+    missing: int
+    extra: int
+    different: int
+    pending: int
+
+
+@dataclass(frozen=True)
+class Difference:
+    source: Values | None
+    target: Values | None
+
+
+@contextmanager
+def open_ledger(job: Job, ranges: Ranges) -> Iterator[Ledger]:
+    with tempfile.TemporaryDirectory(prefix="tidegate-") as folder:
+        name = f":memory:{uuid.uuid4().hex}"
+        with closing(Connection(name, "write")) as connection:
+            connection.execute(f"SET temp_directory = {DuckDBDialect('').text(folder)}")
+            yield Ledger(name, connection, job, ranges)
+
+
+class Ledger:
+    """A side is a table of (range, key, row, rank): the first says how to fetch the row, the next two are hashes."""
+
+    def __init__(self, name: str, connection: Connection, job: Job, ranges: Ranges) -> None:
+        self._name, self._connection, self._job = name, connection, job
+        flow, self._names = job.flow, [column.name for column in job.layout.sources]
+        slots = {name: f"c{number}" for number, name in enumerate(self._names)}
+        self._is_keyed = flow.mode == "merge" and bool(flow.key)
+        row = f"hash({', '.join(slots.values())})"
+        self._key = f"hash({', '.join(slots[name] for name in flow.key)})" if self._is_keyed else row
+        table = Table(job.into, tuple(Column(slot, TEXT, "VARCHAR") for slot in slots.values()))
+        number = DuckDBDialect("").range_of(
+            table, replace(ranges, columns=tuple(slots[name] for name in ranges.columns))
+        )
+        rank = "NULL"
+        if self._is_keyed and flow.cursor and not flow.key_is_unique:
+            cursor = slots[flow.cursor.column]
+            rank = (
+                f"CAST({cursor} AS DECIMAL(38, 9))"
+                if flow.cursor.kind in NUMBERS
+                else f"epoch_us(CAST({cursor} AS TIMESTAMPTZ))"
+            )
+            rank = f"CAST(TRY({rank}) AS DECIMAL(38, 9))"
+        self._rank = rank
+        self._entry = f"coalesce(TRY({number}), 0) AS range, {self._key} AS key, {row} AS row, {rank} AS rank"
+
+    def _canonical(self, rows: Rows, advance: Callable[[int], None]) -> Batches:
+        layout = self._job.layout
+        others = layout.targets if rows.columns == layout.sources else layout.sources
+        respelled = [column.target.native == "jsonb" != column.source.native for column in layout.columns]
+        with closing(rows.batches()) as batches:
+            for batch in batches:
+                arrays = [
+                    canonical_json(values) if is_respelled else canonical(values, own.type, other.type)
+                    for values, own, other, is_respelled in zip(
+                        batch.columns, rows.columns, others, respelled, strict=True
+                    )
+                ]
+                yield pa.record_batch(arrays, [f"c{number}" for number in range(len(arrays))])
+                advance(len(batch))
+
+    def _fill(self, table: str, select: str, rows: Rows, advance: Callable[[int], None] = lambda rows: None) -> None:
+        """`select` reads `incoming`. It runs on a connection of its own, so both sides can arrive at once."""
+        nothing = ", ".join(f"CAST(NULL AS VARCHAR) AS c{number}" for number in range(len(self._names)))
+        with closing(Connection(self._name, "write")) as connection, closing(self._canonical(rows, advance)) as batches:
+            connection.execute(
+                f"CREATE OR REPLACE TABLE {table} AS WITH incoming AS (SELECT {nothing} LIMIT 0) {select}"
+            )
+            connection.consume(f"INSERT INTO {table} {select}", batches)
+
+    def enter(self, side: str, rows: Rows, advance: Callable[[int], None] = lambda rows: None) -> None:
+        self._fill(side, f"SELECT {self._entry} FROM incoming", rows, advance)
+
+    def find_differences(self) -> bool:
+        run = self._connection.execute
+        if self._is_keyed and not self._job.flow.key_is_unique:  # of a repeated key, only the latest row is loaded
+            latest = "row_number() OVER (PARTITION BY key ORDER BY rank DESC NULLS LAST) = 1"
+            run(f"CREATE OR REPLACE TABLE source AS FROM source QUALIFY {latest}")
+        both = "SELECT range, key, row, 1 AS side FROM source UNION ALL SELECT range, key, row, -1 FROM target"
+        # Sums by bucket come first, so that only buckets with a difference need the costly grouping by key.
+        uneven = (
+            "SELECT key >> 48 FROM sides GROUP BY 1 HAVING sum(side) <> 0 OR sum(side * CAST(row >> 1 AS HUGEINT)) <> 0"
+        )
+        run(f"""
+            CREATE TABLE differences AS WITH sides AS NOT MATERIALIZED ({both}),
+            keys AS (
+              SELECT key, any_value(range) AS range,
+                     count(*) FILTER (side > 0) AS wanted, count(*) FILTER (side < 0) AS kept,
+                     min(row) FILTER (side > 0) IN (min(row) FILTER (side < 0), max(row) FILTER (side < 0)) AS same
+              FROM sides WHERE key >> 48 IN ({uneven}) GROUP BY key)
+            SELECT *, false AS pending FROM keys WHERE wanted <> kept OR NOT same""")
+        return bool(self._connection.query("FROM differences LIMIT 1"))
+
+    def mark_pending(self, rows: Rows) -> None:
+        self._fill("due", f"SELECT {self._key} AS key FROM incoming WHERE key IN (SELECT key FROM differences)", rows)
+        doubled = "AND kept <= 1" if self._is_keyed else ""  # no sync removes a second row of a key
+        self._connection.execute(f"UPDATE differences SET pending = true WHERE key IN (FROM due) {doubled}")
+
+    def tally(self) -> Tally:
+        (row,) = self._connection.query("""
+            SELECT (SELECT count(*) FROM source), (SELECT count(*) FROM target),
+                   sum(greatest(wanted - kept, 0)) FILTER (NOT pending),
+                   sum(greatest(kept - wanted, 0)) FILTER (NOT pending),
+                   count(*) FILTER (NOT pending AND NOT same), sum(greatest(abs(wanted - kept), 1)) FILTER (pending)
+            FROM differences""")
+        return Tally(*(int(count or 0) for count in row))
+
+    def _drift(self, with_extra: bool) -> str:
+        doubled = " OR (wanted > 0 AND kept > 1)" if self._is_keyed else ""
+        return "NOT pending" if with_extra else f"NOT pending AND (wanted > kept OR NOT same{doubled})"
+
+    def drifted_ranges(self, with_extra: bool, limit: int) -> list[int]:
+        sql = f"SELECT DISTINCT range FROM differences WHERE {self._drift(with_extra)} ORDER BY 1 LIMIT {limit}"
+        return [number for (number,) in self._connection.query(sql)]
+
+    def examine(self, source: Rows, target: Rows, limit: int) -> list[Difference]:
+        """Both sides' values of the rows that differ, among those given. Long values are cut, with a digest."""
+        short = "CASE WHEN length(c{0}) > 200 THEN left(c{0}, 160) || '...' || md5(c{0}) ELSE c{0} END"
+        values = ", ".join(short.format(number) for number in range(len(self._names)))
+        wanted = (
+            f"SELECT key FROM differences WHERE NOT pending ORDER BY NOT ({self._drift(False)}), range LIMIT {limit}"
+        )
+        select = f"SELECT {self._key} AS key, {self._rank} AS rank, [{values}] AS row FROM incoming"
+        for table, rows in (("source_values", source), ("target_values", target)):
+            self._fill(table, f"{select} WHERE key IN ({wanted})", rows)
+        pairs = self._connection.query("""
+            SELECT CASE WHEN wanted >= kept OR NOT same THEN s.row END,
+                   CASE WHEN kept >= wanted OR NOT same THEN t.row END
+            FROM differences LEFT JOIN source_values s USING (key) LEFT JOIN target_values t USING (key)
+            WHERE s.row IS NOT NULL OR t.row IS NOT NULL
+            QUALIFY row_number() OVER (PARTITION BY key ORDER BY s.rank DESC NULLS LAST) = 1 ORDER BY range""")
+        return [Difference(*(row and dict(zip(self._names, row, strict=True)) for row in pair)) for pair in pairs]

@@ -1,0 +1,139 @@
+"""A cursor column and its values."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from datetime import UTC, date, datetime, timedelta
+from decimal import Decimal, InvalidOperation
+
+from tidegate.errors import UsageError
+from tidegate.filters import EVERYTHING, Compare, Filter, IsNull, Operator, Value, all_of, any_of
+from tidegate.options import duration
+from tidegate.schema import MOMENTS, NUMBERS, TIMESTAMPS, Kind, Table
+from tidegate.source import CursorFacts, Snapshot
+
+DEFAULT_LOOKBACK = "10m"
+
+
+def parse_value(text: str, kind: Kind) -> Value:
+    """Raises `ValueError`. A time with no offset, for a cursor that has one, counts as UTC."""
+    if kind in NUMBERS:
+        try:
+            number = Decimal(text)
+        except InvalidOperation:
+            raise ValueError(text) from None
+        if not number.is_finite() or abs(number.adjusted()) > 400:
+            raise ValueError(text)
+        return int(number) if number == int(number) else number
+    moment = datetime.fromisoformat(text)
+    if not 1 < moment.year < 9999 and moment.tzinfo and moment.utcoffset():
+        raise ValueError(text)
+    moment = moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
+    if kind is Kind.DATE:
+        return moment.date()
+    return moment if kind is Kind.TIMESTAMPTZ else moment.replace(tzinfo=None)
+
+
+def given_value(flag: str, text: str, column: str, kind: Kind) -> Value:
+    try:
+        return parse_value(text, kind)
+    except ValueError:
+        example = "a number" if kind in NUMBERS else "a date or time such as 2026-03-14 or 2026-03-14T09:30:00+01:00"
+        raise UsageError(f'{flag}: "{column}" takes {example}, not {text!r}.', "bad_option") from None
+
+
+def show(value: Value | None) -> str | None:
+    return None if value is None else value.isoformat() if isinstance(value, date) else f"{Decimal(value):f}"
+
+
+def lowest(*values: Value | None) -> Value | None:
+    """None stands for minus infinity."""
+    return None if None in values else min(values)  # type: ignore[type-var]
+
+
+def is_below(left: Value, right: Value) -> bool:
+    return left < right  # type: ignore[operator]
+
+
+def earlier(value: Value | None, span: timedelta | Decimal) -> Value | None:
+    if value is None:
+        return None
+    if not isinstance(value, date):
+        assert isinstance(span, Decimal)
+        return value - (int(span) if span == int(span) else span)
+    assert isinstance(span, timedelta)
+    try:
+        return value - (span if isinstance(value, datetime) else timedelta(days=-(-span // timedelta(days=1))))
+    except OverflowError:
+        return None
+
+
+@dataclass(frozen=True)
+class Cursor:
+    column: str
+    facts: CursorFacts
+    start: Value | None
+    end: Value | None
+    lookback: timedelta | Decimal
+
+    @property
+    def kind(self) -> Kind:
+        return self.facts.kind
+
+    def is_(self, op: Operator, value: Value | None) -> Filter:
+        """The rows whose cursor compares so with `value`. No value sets no bound."""
+        return EVERYTHING if value is None else Compare(self.column, self.kind, op, value)
+
+    @property
+    def is_null(self) -> Filter:
+        return IsNull(self.column)
+
+    @property
+    def from_start(self) -> Filter:
+        """A row with no cursor value is neither before `start` nor past `end`."""
+        return any_of(self.is_(">=", self.start), self.is_null)
+
+    @property
+    def to_end(self) -> Filter:
+        return any_of(self.is_("<=", self.end), self.is_null)
+
+    def value(self, text: str | None) -> Value | None:
+        return None if text is None else parse_value(text, self.kind)
+
+    def highest(self, snapshot: Snapshot, table: Table, rows: Filter) -> Value | None:
+        """Leaves out what Python cannot hold: infinite and BC times, NaN."""
+        last = "9999-12-31T23:59:59.999999" if self.kind in MOMENTS else "1e37"
+        for within in (rows, all_of(rows, self.is_("<=", self.value(last)))):
+            try:
+                return self.value(snapshot.extreme(table, "max", self.column, self.kind, within))
+            except ValueError:
+                continue
+        return None
+
+
+def make_cursor(column: str, facts: CursorFacts, start: str | None, end: str | None, lookback: str | None) -> Cursor:
+    if facts.kind not in NUMBERS | MOMENTS:
+        raise UsageError(
+            f'cursor column "{column}" holds {facts.kind} values, which do not rise with time. Name a timestamp, date'
+            " or rising number, or leave --cursor out for an exact mirror.",
+            "bad_cursor",
+        )
+    first, last = (
+        text and given_value(flag, text, column, facts.kind) for flag, text in (("--start", start), ("--end", end))
+    )
+    assert not isinstance(first, str) and not isinstance(last, str)
+    if first is not None and last is not None and is_below(last, first):
+        raise UsageError(f"--start {start} is after --end {end}.", "bad_option")
+    return Cursor(column, facts, first, last, _lookback(column, facts, lookback))
+
+
+def _lookback(column: str, facts: CursorFacts, text: str | None) -> timedelta | Decimal:
+    if text is None:
+        text = DEFAULT_LOOKBACK if facts.kind in TIMESTAMPS and not facts.kept else "0"
+    span = Decimal(text) if text[-1].isdigit() else duration(text)
+    if not span:
+        return Decimal(0) if facts.kind in NUMBERS else timedelta(0)
+    if isinstance(span, Decimal) != (facts.kind in NUMBERS):
+        wanted = "a bare number, such as 1000" if facts.kind in NUMBERS else f"a unit, such as {text}m or {text}h"
+        raise UsageError(f'--lookback {text}: for the {facts.kind} cursor "{column}" it needs {wanted}.', "bad_option")
+    return span

@@ -1,0 +1,150 @@
+"""How SQL is spelled. Queries and modes are written once, against this; a backend overrides what differs."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from datetime import date, datetime
+from decimal import Decimal
+
+from tidegate import filters
+from tidegate.filters import Filter, Ranges, Value
+from tidegate.schema import MOMENTS, NUMBERS, Column, Kind, Table, TableName, Type
+
+
+def quote(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+def listed(names: Iterable[str], alias: str = "") -> str:
+    """Quoted names with commas between, each after `alias.` if one is given."""
+    return ", ".join(f"{alias}.{quote(name)}" if alias else quote(name) for name in names)
+
+
+def ascii_lower(name: str) -> str:
+    return name.encode().lower().decode()
+
+
+class Dialect(ABC):
+    name: str
+    title: str
+    instant_type = "TIMESTAMPTZ"
+    # Up to this many key ranges are spelled out one by one, so that an index can serve them.
+    indexed_ranges = 500
+
+    # Names and literals
+
+    def table(self, name: TableName) -> str:
+        return f"{quote(name.schema)}.{quote(name.name)}"
+
+    @abstractmethod
+    def fold(self, name: str) -> str:
+        """What the database makes of a name: two names with the same result are the same name."""
+
+    def text(self, value: str) -> str:
+        return "'" + value.replace("'", "''") + "'"
+
+    def literal(self, value: Value | str | None) -> str:
+        if value is None:
+            return "NULL"
+        if isinstance(value, str):
+            return self.text(value)
+        if isinstance(value, datetime):
+            return f"{'TIMESTAMPTZ' if value.tzinfo else 'TIMESTAMP'} '{value.isoformat(' ')}'"
+        return f"DATE '{value}'" if isinstance(value, date) else f"{Decimal(value):f}"
+
+    # Types
+
+    @abstractmethod
+    def column(self, name: str, type: Type) -> Column:
+        """A column of the nearest native type, described as this database will describe it."""
+
+    @abstractmethod
+    def render(self, value: str, column: Column) -> str:
+        """An expression that the backend's scan turns into the text form of `value`."""
+
+    def unfit(self, type: Type) -> str | None:
+        """A pattern for the values that a column of this type cannot hold here, though the type can elsewhere."""
+        return None
+
+    # Comparing
+
+    def equal(self, left: str, right: str) -> str:
+        return f"{left} = {right}"
+
+    def equal_or_null(self, left: str, right: str) -> str:
+        """Equality under which NULL matches NULL, in a form that joins in linear time."""
+        return f"{left} IS NOT DISTINCT FROM {right}"
+
+    @abstractmethod
+    def differ(self, columns: Sequence[Column], left: str, right: str) -> str:
+        """True when two aliases differ in any of `columns`, however little: 0 from -0, one day from 24 hours."""
+
+    @abstractmethod
+    def fingerprint(self, columns: Sequence[Column], alias: str) -> str:
+        """A 128-bit digest of a row, for telling rows apart within this database."""
+
+    @abstractmethod
+    def digest(self, columns: Sequence[Column]) -> str:
+        """An aggregate that changes when any row changes and ignores their order."""
+
+    def ordered(self, value: str, column: Column, kind: Kind) -> str:
+        """`value` in a form that sorts as `kind` does, where the column may keep it as text."""
+        if column.type.kind in (NUMBERS if kind in NUMBERS else MOMENTS):
+            return value
+        return f"CAST({value} AS {'DECIMAL(38,9)' if kind in NUMBERS else self.instant_type})"
+
+    def compare(self, column: Column, test: filters.Compare) -> str:
+        return f"{self.ordered(quote(column.name), column, test.kind)} {test.op} {self.literal(test.value)}"
+
+    # Filters
+
+    @abstractmethod
+    def hash_range(self, columns: Sequence[Column], bits: int) -> str:
+        """The first `bits` bits of the MD5 of the columns' UTF-8 text, joined by `|`, with NULL as empty."""
+
+    def range_of(self, table: Table, ranges: Ranges) -> str:
+        if not ranges.columns:
+            return "CAST(0 AS BIGINT)"
+        if ranges.shift is not None:
+            return f"(CAST({quote(ranges.columns[0])} AS BIGINT) >> {ranges.shift})"
+        return self.hash_range([table.column(name) for name in ranges.columns], ranges.bits)
+
+    def where(self, table: Table, rows: Filter) -> str:
+        """`rows` as a condition on the bare column names of `table`."""
+        match rows:
+            case filters.Compare():
+                return self.compare(table.column(rows.column), rows)
+            case filters.IsNull(column):
+                return f"{quote(column)} IS NULL"
+            case filters.NotNull(column):
+                return f"{quote(column)} IS NOT NULL"
+            case filters.Raw(sql):
+                return f"({sql}\n)" if "--" in sql else f"({sql})"
+            case filters.InRanges():
+                return self.in_ranges(table, rows)
+            case filters.All(parts):
+                return "(" + (" AND ".join(self.where(table, part) for part in parts) or "1 = 1") + ")"
+            case filters.AnyOf(parts):
+                return "(" + (" OR ".join(self.where(table, part) for part in parts) or "1 = 0") + ")"
+
+    def in_ranges(self, table: Table, rows: filters.InRanges) -> str:
+        shift, column = rows.ranges.shift, quote(rows.ranges.columns[0])
+        numbers = ", ".join(map(str, rows.numbers))
+        if shift is None:
+            return f"{self.range_of(table, rows.ranges)} IN ({numbers})"
+        if shift == 0:
+            return f"{column} IN ({numbers})"
+
+        def between(first: int, last: int) -> str:
+            return f"{column} BETWEEN {first << shift} AND {((last + 1) << shift) - 1}"
+
+        runs: list[list[int]] = []
+        for number in rows.numbers:
+            if runs and runs[-1][1] == number - 1:
+                runs[-1][1] = number
+            else:
+                runs.append([number, number])
+        if len(runs) <= self.indexed_ranges:
+            return "(" + " OR ".join(between(*run) for run in runs) + ")"
+        return f"({between(runs[0][0], runs[-1][1])} AND {self.range_of(table, rows.ranges)} IN ({numbers}))"

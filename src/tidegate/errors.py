@@ -1,0 +1,74 @@
+"""One tree of errors. Each has a stable code, an exit code, and a message that names the fix."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+_URL_PASSWORD = re.compile(r"(://[^:/\s]*:)\S*@")
+_NAMED_PASSWORD = re.compile(r"(password\s*=\s*)('[^']*'|[^&\s]+)", re.IGNORECASE)
+
+
+def mask(text: str) -> str:
+    """`text` without the passwords of any URL or connection string in it."""
+    return _NAMED_PASSWORD.sub(r"\1***", _URL_PASSWORD.sub(r"\1***@", text))
+
+
+def did_you_mean(name: str, candidates: Iterable[str]) -> str:
+    """A sentence that offers the nearest candidate, with a leading space; empty if none is near."""
+    from difflib import get_close_matches
+
+    by_folded = {candidate.lower(): candidate for candidate in candidates}
+    nearest = get_close_matches(name.lower(), by_folded, n=1)
+    return f' Did you mean "{by_folded[nearest[0]]}"?' if nearest else ""
+
+
+class Error(Exception):
+    """Something failed, and what failed is unchanged. `result` holds what was done up to then."""
+
+    exit_code = 1
+
+    def __init__(self, message: str, code: str = "failed") -> None:
+        super().__init__(mask(message))
+        self.code = code
+        self.result: Any = None
+        self._table: object = None  # which of a group's tables failed
+
+
+class UsageError(Error):
+    """The arguments or options are wrong. Nothing was touched."""
+
+    exit_code = 2
+
+    def __init__(self, message: str, code: str = "usage") -> None:
+        super().__init__(message, code)
+
+
+class LoadError(Error):
+    """A database failed, or a table could not be loaded exactly."""
+
+
+class BusyError(Error):
+    """Another run or reader holds the table or file. Try again."""
+
+    exit_code = 75
+
+    def __init__(self, message: str, code: str = "busy") -> None:
+        super().__init__(message, code)
+
+
+class Refusal(LoadError):
+    """The load could harm rows of the target, and the user has not said that it may."""
+
+
+class Transient(LoadError):
+    """A failure that a new attempt may not meet: a lost connection, a deadlock."""
+
+
+class Unreachable(LoadError):
+    """No connection could be made. Worth another attempt only if the server answered earlier."""
+
+
+class Blocked(BusyError):
+    """A lock was not granted in time. Worth another attempt before the run gives up."""

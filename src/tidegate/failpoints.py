@@ -1,0 +1,26 @@
+"""Named steps at which a test can kill or pause the process: TIDEGATE_FAILPOINT=name or name:pause."""
+
+from __future__ import annotations
+
+import os
+import signal
+
+STEPS = (
+    "locked",
+    "marked",
+    "snapshot_open",
+    "first_rows_sent",
+    "staged",
+    "altered",
+    "applied",
+    "deleted",
+    "saved",
+    "committed",
+)
+
+
+def reach(step: str) -> None:
+    assert step in STEPS
+    name, _, action = os.environ.get("TIDEGATE_FAILPOINT", "").partition(":")
+    if name == step:
+        os.kill(os.getpid(), signal.SIGSTOP if action == "pause" else signal.SIGKILL)

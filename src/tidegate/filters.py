@@ -1,0 +1,94 @@
+"""Sets of rows, described so that any database can find them. A dialect turns them into SQL."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from datetime import date, datetime
+from decimal import Decimal
+from typing import Literal
+
+from tidegate.schema import Kind
+
+Value = datetime | date | int | Decimal
+Operator = Literal["<", "<=", ">", ">="]
+
+
+@dataclass(frozen=True)
+class Compare:
+    """`column op value`, with the column read as `kind`: a text column may hold timestamps."""
+
+    column: str
+    kind: Kind
+    op: Operator
+    value: Value
+
+
+@dataclass(frozen=True)
+class IsNull:
+    column: str
+
+
+@dataclass(frozen=True)
+class NotNull:
+    column: str
+
+
+@dataclass(frozen=True)
+class Raw:
+    """A condition in one database's own SQL."""
+
+    sql: str
+
+
+@dataclass(frozen=True)
+class Ranges:
+    """A split of a table by its key that every database computes alike, whatever its collation.
+
+    With a `shift`, a row's range is its one integer column shifted right. Otherwise it is the first `bits` bits
+    of an MD5 over the columns' text. With no columns, the table is one range.
+    """
+
+    columns: tuple[str, ...] = ()
+    shift: int | None = None
+    bits: int = 0
+
+
+@dataclass(frozen=True)
+class InRanges:
+    ranges: Ranges
+    numbers: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class All:
+    parts: tuple[Filter, ...]
+
+
+@dataclass(frozen=True)
+class AnyOf:
+    parts: tuple[Filter, ...]
+
+
+Filter = Compare | IsNull | NotNull | Raw | InRanges | All | AnyOf
+EVERYTHING: Filter = All(())
+NOTHING: Filter = AnyOf(())
+
+
+def all_of(*parts: Filter) -> Filter:
+    kept = tuple(part for part in parts if part != EVERYTHING)
+    if NOTHING in kept:
+        return NOTHING
+    return kept[0] if len(kept) == 1 else All(kept)
+
+
+def any_of(*parts: Filter) -> Filter:
+    kept = tuple(part for part in parts if part != NOTHING)
+    if EVERYTHING in kept:
+        return EVERYTHING
+    return kept[0] if len(kept) == 1 else AnyOf(kept)
+
+
+def in_ranges(ranges: Ranges, numbers: set[int]) -> Filter:
+    if not numbers:
+        return NOTHING
+    return InRanges(ranges, tuple(sorted(numbers))) if ranges.columns else EVERYTHING

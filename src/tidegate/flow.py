@@ -1,0 +1,170 @@
+"""A flow: one source table bound for one target table, with every option settled."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tidegate.cursors import Cursor, make_cursor
+from tidegate.errors import Refusal, UsageError
+from tidegate.filters import EVERYTHING, Filter
+from tidegate.options import TableOptions
+from tidegate.results import Notice
+from tidegate.schema import Table, TableName
+from tidegate.source import Identity, Source
+from tidegate.target import Index
+
+
+@dataclass(frozen=True)
+class Flow:
+    origin: Identity
+    table: Table
+    options: TableOptions
+    track: str
+    why: str  # why this tracker
+    mode: str
+    deletes: str
+    key: tuple[str, ...]
+    cursor: Cursor | None
+    warnings: tuple[Notice, ...]
+
+    @property
+    def key_is_unique(self) -> bool:
+        """Whether the source guarantees it."""
+        return self.table.keys_hold and any(set(key) <= set(self.key) for key in self.table.keys)
+
+    @property
+    def scope(self) -> Filter:
+        """The rows that this flow answers for, in the source and in the target."""
+        return self.cursor.from_start if self.cursor else EVERYTHING
+
+    @property
+    def due(self) -> Filter:
+        """The rows that need not wait for a later run."""
+        return self.cursor.to_end if self.cursor else EVERYTHING
+
+    @property
+    def index(self) -> Index:
+        if self.mode != "merge" or not self.key:
+            return Index(self.key or self.options.cursor)
+        required = not any(self.table.column(name).nullable for name in self.key)
+        return Index(self.key, unique=True, primary=required and self.key_is_unique)
+
+
+def target_name(source_table: TableName, source_default: str, options: TableOptions, default: str) -> TableName:
+    schema = default if source_table.schema == source_default else source_table.schema
+    return TableName(options.schema or schema, options.into or source_table.name)
+
+
+def check_options(options: TableOptions) -> None:
+    """Refuse options that cannot be exact together, whatever the table."""
+    deleting = options.deletes in ("apply", "mark")
+    clashes = [
+        (options.track == "cursor" and not options.cursor, "--track cursor needs --cursor"),
+        (
+            options.track not in (None, "cursor") and options.cursor,
+            f"--track {options.track} does not use --cursor: leave one of them out",
+        ),
+        (len(options.cursor) > 1, "--cursor takes one column"),
+        *(
+            (getattr(options, name) is not None and not options.cursor, f"--{name} is about a cursor: add --cursor")
+            for name in ("start", "end", "lookback")
+        ),
+        (
+            options.mode == "append" and deleting,
+            f"--mode append never deletes, so it cannot have --deletes {options.deletes}",
+        ),
+        (
+            options.mode == "replace" and options.deletes in ("mark", "ignore"),
+            f"--mode replace keeps no old row, so it cannot have --deletes {options.deletes}",
+        ),
+        (
+            options.mode == "replace" and options.track in ("xmin", "checksum"),
+            f"--mode replace reads every row, so it cannot have --track {options.track}",
+        ),
+        (
+            options.adopt and options.full_refresh,
+            "--adopt keeps the target's rows and --full-refresh replaces them: choose one",
+        ),
+    ]
+    for clash, message in clashes:
+        if clash:
+            raise UsageError(f"{message}.", "conflicting_options")
+
+
+def resolve(source: Source, table: Table, options: TableOptions) -> Flow:
+    for name, _ in options.type:
+        table.column(name, "--type:")
+    key = tuple(table.column(name, "key").name for name in options.key) or next(iter(table.keys), ())
+    cursor, warnings = None, [Notice("table_caveat", caveat) for caveat in table.caveats]
+    if not table.columns:
+        raise UsageError("The table has no columns.", "no_such_column")
+    if options.cursor:
+        facts = source.cursor_facts(table, table.column(options.cursor[0], "cursor"))
+        cursor = make_cursor(options.cursor[0], facts, options.start, options.end, options.lookback)
+        warnings += facts.warnings
+    mode = options.mode or "merge"
+    if cursor and not key and mode == "merge":
+        _refuse_keyless_cursor(table, options)
+        mode = "append"
+        warnings.append(
+            Notice(
+                "no_key",
+                "It has no key, so rows are appended: an updated row arrives as a second row. Name a"
+                " --key, or state --mode append.",
+            )
+        )
+    if options.deletes == "mark" and not key:
+        raise UsageError("--deletes mark needs a --key, and the table has none.", "conflicting_options")
+    deletes = options.deletes or ("ignore" if mode == "append" or (cursor and mode == "merge") else "apply")
+    if cursor and mode == "merge" and not options.deletes:
+        warnings.append(
+            Notice(
+                "deletes_ignored",
+                "A cursor cannot see deletes. Add --deletes apply to follow them, or --deletes ignore to"
+                " say that they do not matter.",
+            )
+        )
+    if table.hides_rows:
+        if deletes != "ignore" or options.full_refresh:
+            raise Refusal(
+                "Row-level security may hide rows from this role, and a hidden row would be taken for a deleted one."
+                " Use a role with BYPASSRLS, or load what this one sees with --deletes ignore.",
+                "hidden_rows",
+            )
+        warnings.append(Notice("hidden_rows", "Row-level security applies: only rows that this role sees are loaded."))
+    track, why = _choose_tracker(source, table, options, mode, key)
+    return Flow(source.identity(), table, options, track, why, mode, deletes, key, cursor, tuple(warnings))
+
+
+def _refuse_keyless_cursor(table: Table, options: TableOptions) -> None:
+    wanted = "--mode merge" if options.mode else f"--deletes {options.deletes}"
+    if options.mode or options.deletes in ("apply", "mark"):
+        raise UsageError(
+            f"{wanted} with --cursor needs a --key, and the table has none. Name one, or leave --cursor out.",
+            "conflicting_options",
+        )
+    if table.is_view:
+        raise UsageError("A view with --cursor needs a --key, or --mode append.", "conflicting_options")
+
+
+def _choose_tracker(
+    source: Source, table: Table, options: TableOptions, mode: str, key: tuple[str, ...]
+) -> tuple[str, str]:
+    if mode == "replace":
+        return "full", "mode replace reads every row"
+    if options.cursor:
+        return "cursor", f"cursor {options.cursor[0]}"
+    if options.track == "xmin" and not table.has_row_versions:
+        raise UsageError(
+            "--track xmin needs a PostgreSQL table that the role may read whole, not a view. Use --track checksum.",
+            "conflicting_options",
+        )
+    if options.track not in (None, "auto"):
+        return str(options.track), f"{options.track}, as asked"
+    if not table.has_row_versions:
+        return "checksum", "checksum, since the source does not say which rows were written"
+    if not key or not table.keys_hold or not any(set(unique) <= set(key) for unique in table.keys):
+        return "checksum", "checksum, since no unique key ties a written row to its old copy"
+    if not source.offers_versions():
+        return "checksum", "checksum, since this role may not ask which transactions are in progress"
+    return "xmin", "xmin, since PostgreSQL says which rows were written"

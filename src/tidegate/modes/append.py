@@ -1,0 +1,96 @@
+"""`append`, and `merge` without a key: a row is known by all its values, and identical rows by their number."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tidegate.changes import Counts
+from tidegate.dialect import quote
+from tidegate.filters import NOTHING, Filter
+from tidegate.modes.landing import Landing
+from tidegate.schema import Column
+
+_ID, _COPY = "_tidegate_row", "_tidegate_copy"
+
+
+class Append:
+    def __init__(self, landing: Landing) -> None:
+        self._landing, self._target = landing, landing.target
+
+    def settle(self, rows: int) -> Counts:
+        return Counts(inserted=rows)
+
+    def take_over(self) -> int:
+        return 0
+
+    def upsert(self, stage: str, covers: Filter) -> Counts:
+        landing = self._landing
+        filled = self._fill_added_columns(stage)
+        near = landing.where(covers) if covers != NOTHING and not landing.flow.index.columns else self._near(stage)
+        present = self._tally(landing.relation, landing.columns, near)
+        source = f"({self._numbered(stage, landing.columns)}) AS s LEFT JOIN {present} AS p ON p.{_ID} = s.{_ID}"
+        return Counts(inserted=landing.insert(source, f"s.{_COPY} > coalesce(p.copies, 0)"), updated=filled)
+
+    def remove_absent(self, stage: str, covers: Filter) -> int:
+        landing, covered = self._landing, self._landing.where(covers)
+        wanted = self._tally(stage, landing.columns)
+        present = self._tally(landing.relation, landing.columns, covered)
+        spare = self._target.temporary(
+            f"AS SELECT p.{_ID}, coalesce(w.copies, 0) AS copies FROM {present} AS p"
+            f" LEFT JOIN {wanted} AS w ON w.{_ID} = p.{_ID} WHERE p.copies > coalesce(w.copies, 0)"
+        )
+        if not landing.any_row(spare):
+            return 0
+        self._target.prepare_lookup(spare, [_ID])
+        among = f"{covered} AND {self._id(landing.columns)} IN (SELECT {_ID} FROM {spare})"
+        numbered = self._numbered(landing.relation, landing.columns, among)
+        kept = f"SELECT t.* FROM ({numbered}) AS t JOIN {spare} AS s ON s.{_ID} = t.{_ID} WHERE t.{_COPY} <= s.copies"
+        return landing.rewrite(landing.relation, landing.table.names, among, kept)
+
+    def _near(self, stage: str) -> str:
+        """The target rows that could equal a staged one, found by the index if there is one."""
+        names = self._landing.flow.index.columns
+        if not names:
+            return "1 = 1"
+        self._target.prepare_lookup(stage, names)
+        match = self._landing.matching(stage, names)
+        if match == " AND ".join(self._target.dialect.equal(f"t.{quote(name)}", f"s.{quote(name)}") for name in names):
+            columns = ", ".join(map(quote, names))
+            return f"({columns}) IN (SELECT {columns} FROM {stage})"
+        return f"EXISTS (SELECT 1 FROM {stage} AS s WHERE {match})"
+
+    def _fill_added_columns(self, stage: str) -> int:
+        """Give old rows the values of a new column, or each would look like a new version of itself."""
+        landing = self._landing
+        added = {one.target.name for one in landing.job.layout.columns if one.change and one.change.change == "added"}
+        old = [column for column in landing.columns if column.name not in added]
+        if not added or not old:
+            return 0
+        staged = self._target.temporary(f"AS {self._numbered(stage, old)}")
+        self._target.prepare_lookup(staged, [_ID, _COPY])
+        among = f"{self._id(old)} IN (SELECT {_ID} FROM {staged})"
+        pairs = (
+            f"FROM ({self._numbered(landing.relation, old, among)}) AS t"
+            f" LEFT JOIN {staged} AS s ON s.{_ID} = t.{_ID} AND s.{_COPY} = t.{_COPY}"
+        )
+        differ = self._target.dialect.differ([column for column in landing.columns if column.name in added], "t", "s")
+        filled = int(self._target.query(f"SELECT count(*) {pairs} WHERE {differ}")[0][0])
+        if filled:
+            outputs = ", ".join(f"{'s' if name in added else 't'}.{quote(name)}" for name in landing.table.names)
+            landing.rewrite(landing.relation, landing.table.names, among, f"SELECT {outputs} {pairs}")
+        return filled
+
+    def _id(self, columns: Sequence[Column]) -> str:
+        return self._target.dialect.fingerprint(columns, "t")
+
+    def _numbered(self, relation: str, columns: Sequence[Column], condition: str = "1 = 1") -> str:
+        known = f"SELECT t.*, {self._id(columns)} AS {_ID} FROM {relation} AS t WHERE {condition}"
+        return f"SELECT t.*, row_number() OVER (PARTITION BY {_ID}) AS {_COPY} FROM ({known}) AS t"
+
+    def _tally(self, relation: str, columns: Sequence[Column], condition: str = "1 = 1") -> str:
+        tally = self._target.temporary(
+            f"AS SELECT {self._id(columns)} AS {_ID}, count(*) AS copies"
+            f" FROM {relation} AS t WHERE {condition} GROUP BY 1"
+        )
+        self._target.prepare_lookup(tally, [_ID])
+        return tally

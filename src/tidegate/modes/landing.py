@@ -1,0 +1,69 @@
+"""A target table in an open transaction, with the pieces of SQL that all modes share.
+
+In every statement the table is `t` and the stage is `s`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tidegate.dialect import listed, quote
+from tidegate.filters import Filter
+from tidegate.flow import Flow
+from tidegate.job import Job
+from tidegate.schema import Column, Table
+from tidegate.target import Transaction
+
+
+@dataclass(frozen=True)
+class Landing:
+    target: Transaction
+    table: Table
+    job: Job
+
+    @property
+    def flow(self) -> Flow:
+        return self.job.flow
+
+    @property
+    def relation(self) -> str:
+        return self.target.relation(self.table)
+
+    @property
+    def columns(self) -> tuple[Column, ...]:
+        """Those that are loaded. The table may have more."""
+        return self.job.layout.targets
+
+    def where(self, rows: Filter) -> str:
+        return self.target.dialect.where(self.table, rows)
+
+    def any_row(self, relation: str, condition: str = "1 = 1") -> bool:
+        return bool(self.target.query(f"SELECT 1 FROM {relation} AS t WHERE {condition} LIMIT 1"))
+
+    def matching(self, stage: str, names: Sequence[str]) -> str:
+        """`t` and `s` agree on these columns, NULL included. Plain equality, which an index serves, where it can."""
+        dialect, tests = self.target.dialect, []
+        for name in names:
+            column = quote(name)
+            has_null = self.flow.table.column(name).nullable and self.any_row(stage, f"{column} IS NULL")
+            tests.append((dialect.equal_or_null if has_null else dialect.equal)(f"t.{column}", f"s.{column}"))
+        return " AND ".join(tests)
+
+    def insert(self, source: str, condition: str = "1 = 1") -> int:
+        """Insert the loaded columns of `s`, which `source` names."""
+        names = [column.name for column in self.columns]
+        return self.target.execute(
+            f"INSERT INTO {self.relation} ({listed(names)}) SELECT {listed(names, 's')} FROM {source} WHERE {condition}"
+        )
+
+    def rewrite(self, relation: str, names: Sequence[str], condition: str, kept: str) -> int:
+        """Replace the rows where `condition` holds by those of the query `kept`. Says how many fewer there are.
+
+        This picks among identical rows without a row address, which not every database has.
+        """
+        keep = self.target.temporary(f"AS {kept}")
+        gone = self.target.execute(f"DELETE FROM {relation} AS t WHERE {condition}")
+        return gone - self.target.execute(
+            f"INSERT INTO {relation} ({listed(names)}) SELECT {listed(names)} FROM {keep}"
+        )

@@ -1,0 +1,237 @@
+"""Every option, defined once: a field here is a flag, a Python argument and a line of the reference."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import Field, dataclass, field, fields
+from datetime import date, timedelta
+from decimal import Decimal
+from typing import Any, Self
+
+from tidegate.errors import UsageError, did_you_mean
+
+_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+_NUMBER = r"\d{1,20}(?:\.\d{1,20})?"
+
+
+def duration(text: str) -> timedelta:
+    match = re.fullmatch(rf"({_NUMBER}) ?(ms|s|m|h|d|w)", text)
+    if not match or float(match[1]) * _SECONDS[match[2]] > 1e11:
+        raise ValueError("a duration such as 30s, 10m, 3h or 2d")
+    return timedelta(seconds=float(match[1]) * _SECONDS[match[2]])
+
+
+def share(text: str) -> float:
+    match = re.fullmatch(rf"({_NUMBER})(%?)", text)
+    value = float(match[1]) / (100 if match[2] else 1) if match else 2
+    if value > 1:
+        raise ValueError("a share such as 0.5 or 50%")
+    return value
+
+
+def _text(value: object) -> str:
+    if isinstance(value, date):
+        return value.isoformat()
+    if isinstance(value, timedelta):
+        return f"{value.total_seconds():f}".rstrip("0").rstrip(".") + "s"
+    if isinstance(value, bool) or not isinstance(value, str | int | float | Decimal) or not str(value).strip():
+        raise ValueError("a value that is not empty")
+    if "\0" in str(value):
+        raise ValueError("text without NUL characters")
+    return str(value)
+
+
+def _names(value: object) -> tuple[str, ...]:
+    if isinstance(value, str):
+        parts = [part.strip() for part in re.findall(r'(?:"[^"]*"|[^,])+', value)]
+        value = [part[1:-1].replace('""', '"') if re.fullmatch(r'".+"', part) else part for part in parts]
+    if not isinstance(value, list | tuple) or not value or len(set(map(_text, value))) < len(value):
+        raise ValueError("column names, each once, such as a,b")
+    return tuple(map(_text, value))
+
+
+def _types(value: object) -> tuple[tuple[str, str], ...]:
+    entries = [value] if isinstance(value, str) else value
+    if isinstance(entries, Mapping):
+        entries = list(entries.items())
+    if isinstance(entries, list | tuple):
+        pairs = [entry.rsplit("=", 1) if isinstance(entry, str) else entry for entry in entries]
+        spelling = r"[A-Za-z_][\w ]*(\(\d+(, ?-?\d+)?\))?[\w ]*(\[\d*\])*"
+        if all(len(pair) == 2 and re.fullmatch(spelling, _text(pair[1]).strip()) for pair in pairs):
+            return tuple(sorted({_text(name): native.strip() for name, native in pairs}.items()))
+    raise ValueError("column=TYPE, such as amount=DECIMAL(18,4)")
+
+
+def _switch(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError("true or false")
+    return value
+
+
+def _whole(lowest: int, highest: int) -> Callable[[object], int]:
+    def parse(value: object) -> int:
+        if not re.fullmatch(r"\d{1,9}", str(value)) or not lowest <= int(str(value)) <= highest:
+            raise ValueError(f"a whole number from {lowest} to {highest}")
+        return int(str(value))
+
+    return parse
+
+
+def _checked(check: Callable[[str], object], unless: str = "") -> Callable[[object], str]:
+    """Text that passes `check`, or matches the pattern `unless`."""
+
+    def parse(value: object) -> str:
+        text = _text(value)
+        if not re.fullmatch(unless, text):
+            check(text)
+        return text
+
+    return parse
+
+
+def _delete_limit(text: str) -> None:
+    if not re.fullmatch(rf"\d+|{_NUMBER}%", text) or (text.endswith("%") and float(text[:-1]) > 100):
+        raise ValueError("a count such as 500, or a share such as 10%")
+
+
+def _option(parse: Callable[[object], Any], metavar: str, help: str, default: Any = None) -> Any:
+    return field(default=default, metadata={"parse": parse, "metavar": metavar, "help": help})
+
+
+def _flag(help: str) -> Any:
+    return _option(_switch, "", help, False)
+
+
+def _choice(choices: tuple[str, ...], help: str, default: str | None = None) -> Any:
+    def parse(value: object) -> str:
+        if value not in choices:
+            raise ValueError(f"one of {', '.join(choices)}")
+        return str(value)
+
+    return _option(parse, "|".join(choices), help, default)
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.rstrip("_").replace("_", "-")
+
+
+@dataclass(frozen=True)
+class _Options:
+    @classmethod
+    def definitions(cls) -> dict[str, Field[Any]]:
+        return {definition.name: definition for definition in fields(cls)}
+
+    @classmethod
+    def parse(cls, given: Mapping[str, object]) -> Self:
+        """The options of this class among `given`, checked. None stands for an option left out."""
+        parsed = {}
+        for name, definition in cls.definitions().items():
+            if given.get(name) is not None:
+                try:
+                    parsed[name] = definition.metadata["parse"](given[name])
+                except (ValueError, TypeError) as problem:
+                    raise UsageError(f"{flag_of(name)} takes {problem}, not {given[name]!r}.", "bad_option") from None
+        return cls(**parsed)
+
+
+@dataclass(frozen=True)
+class TableOptions(_Options):
+    """How one table is loaded. None means "not stated", which the refusals tell from a stated default."""
+
+    pipeline: str = _option(_text, "NAME", "The flow's name; a target table belongs to one pipeline.", "default")
+    track: str | None = _choice(
+        ("auto", "cursor", "xmin", "checksum", "full"), "How changes are found (cursor if one is named, else auto)."
+    )
+    cursor: tuple[str, ...] = _option(_names, "COLUMN", "A timestamp, date or rising number that marks changes.", ())
+    start: str | None = _option(_text, "VALUE", "Load no cursor value below this.")
+    end: str | None = _option(_text, "VALUE", "Load no cursor value above this; later rows wait for a later run.")
+    lookback: str | None = _option(
+        _checked(duration, unless=_NUMBER),
+        "SPAN",
+        "Re-read this much, for rows that arrive with an old stamp: 30s, 3h, 2d, or a number for a number cursor.",
+    )
+    key: tuple[str, ...] = _option(_names, "COLUMNS", "Columns that identify a row (the primary key).", ())
+    mode: str | None = _choice(("merge", "append", "replace"), "How rows are applied (merge).")
+    deletes: str | None = _choice(
+        ("apply", "mark", "ignore"), "What happens to rows that the source lost (apply; ignore under a cursor)."
+    )
+    max_deletes: str | None = _option(
+        _checked(_delete_limit), "LIMIT", "Fail, changing nothing, above this count (500) or share (10%) of deletes."
+    )
+    into: str | None = _option(_text, "TABLE", "The target table (as the source).")
+    schema: str | None = _option(_text, "SCHEMA", "The target schema (as the source).")
+    type: tuple[tuple[str, str], ...] = _option(_types, "COLUMN=TYPE", "A column's type in the target; repeatable.", ())
+    on_schema_change: str = _choice(
+        ("evolve", "fail", "ignore"), "What to do when the source's columns change.", "evolve"
+    )
+    on_reload: str = _choice(("run", "fail"), "What to do when a full read is needed that nobody asked for.", "run")
+    full_above: str | None = _option(_checked(share), "SHARE", "Read the table whole when this share of it changed.")
+    full_refresh: bool = _flag("Read all and make the target equal the source.")
+    adopt: bool = _flag("Carry on with rows that this pipeline did not load from this source.")
+
+    def stored(self) -> dict[str, Any]:
+        """The stated options that outlast a run, as JSON can hold them."""
+        return {
+            name: getattr(self, name)
+            for name, definition in self.definitions().items()
+            if getattr(self, name) != definition.default and name not in ("full_refresh", "adopt")
+        }
+
+
+@dataclass(frozen=True)
+class RunOptions(_Options):
+    """How a run as a whole behaves."""
+
+    jobs: int = _option(_whole(1, 64), "N", "How many tables to work on at once.", 1)
+    atomic: bool = _flag("Read all tables in one snapshot and commit them together.")
+    verify: bool = _flag("Compare each table with the snapshot that it was loaded from.")
+    primary: str | None = _option(_text, "URL", "The primary of a replica source, to list open transactions there.")
+    state_schema: str | None = _option(_text, "SCHEMA", "Where the target keeps its state (its default schema).")
+    retries: int = _option(_whole(0, 100), "N", "New attempts after a lost connection, deadlock or blocked lock.", 4)
+    timeout: str = _option(_checked(duration), "SPAN", "How long a server may be silent before it is checked.", "10s")
+
+
+@dataclass(frozen=True)
+class VerifyOptions(_Options):
+    repair: bool = _flag("Mend the rows that drifted, in one transaction.")
+
+
+@dataclass(frozen=True)
+class BackfillOptions(_Options):
+    from_: str | None = _option(_text, "VALUE", "The range's first value.")
+    to: str | None = _option(_text, "VALUE", "The first value past the range.")
+    by: str | None = _option(_text, "COLUMN", "The range's column (the cursor).")
+
+
+@dataclass(frozen=True)
+class ResetOptions(_Options):
+    to: str | None = _option(_text, "VALUE", "Read from this cursor value on (without it: read everything).")
+    forget: bool = _flag("Retire the table: drop its state and its runs.")
+
+
+def _some(*names: str) -> dict[str, Field[Any]]:
+    return {name: _SYNC[name] for name in names}
+
+
+_SYNC = TableOptions.definitions() | RunOptions.definitions()
+_STATE = _some("pipeline", "state_schema", "retries", "timeout")
+# What `verify` and `backfill` accept on top of the options of a table's last `sync`.
+_OVERRIDES = _some(
+    "track", "cursor", "start", "end", "lookback", "key", "mode", "deletes", "max_deletes", "jobs", "primary"
+)
+
+ACCEPTED = {
+    "sync": _SYNC,
+    "plan": _SYNC,
+    "verify": VerifyOptions.definitions() | _OVERRIDES | _STATE,
+    "backfill": BackfillOptions.definitions() | _OVERRIDES | _STATE,
+    "status": _STATE,
+    "reset": ResetOptions.definitions() | _STATE,
+}
+
+
+def reject_unknown(given: Mapping[str, object], command: str) -> None:
+    for name in given.keys() - ACCEPTED[command].keys():
+        hint = did_you_mean(name, [*ACCEPTED[command], "tables"])
+        raise UsageError(f'{command} has no option "{name}".{hint}', "bad_option")

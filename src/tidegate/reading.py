@@ -1,0 +1,61 @@
+"""What a run reads: the tracker's changes, or everything where those do not suffice or do not pay."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tidegate.changes import Changes
+from tidegate.errors import Refusal
+from tidegate.filters import EVERYTHING, NOTHING, NotNull, all_of, any_of
+from tidegate.job import Job
+from tidegate.options import share
+from tidegate.source import Snapshot
+
+DEFAULT_FULL_ABOVE = 0.9
+_WORTH_MEASURING = 100_000  # rows; below this either path is quick
+
+
+def decide(snapshot: Snapshot, job: Job, changes: Changes) -> Changes:
+    flow = job.flow
+    reason, is_asked = job.restart, job.restart_is_asked
+    if reason is None and changes.gap:
+        reason, is_asked = changes.reason, False
+    if reason is None and not changes.is_full and (column := _column_to_fill(snapshot, job, changes)):
+        reason, is_asked = f'old rows need their values of the new column "{column}"', False
+    if reason and not is_asked and flow.options.on_reload == "fail":
+        raise Refusal(
+            f"All rows must be read again, since {reason}, and --on-reload is fail. Run once with --on-reload run.",
+            "reload_needed",
+        )
+    reason = reason or _large_change(snapshot, job, changes)
+    if reason or changes.is_full:
+        # With an `end`, rows that wait are in the source but not in the read, which so proves no delete.
+        is_whole = flow.due == EVERYTHING or flow.options.full_refresh
+        changes = replace(changes, rows=EVERYTHING, covers=EVERYTHING if is_whole else NOTHING, finds_deletes=is_whole)
+    return replace(changes, reason=f"{flow.why}: {reason or changes.reason}")
+
+
+def _column_to_fill(snapshot: Snapshot, job: Job, changes: Changes) -> str | None:
+    """A new column that has a value in a row which the tracker would not read."""
+    added = [change.column for change in job.layout.changes if change.change == "added"]
+    table, filled = job.flow.table, all_of(any_of(*map(NotNull, added)), job.flow.scope)
+    if job.is_empty or snapshot.count(table, filled) == snapshot.count(table, all_of(filled, changes.rows)):
+        return None
+    return next(name for name in added if snapshot.exists(table, NotNull(name)))
+
+
+def _large_change(snapshot: Snapshot, job: Job, changes: Changes) -> str | None:
+    stated, table = job.flow.options.full_above, job.flow.table
+    if changes.rows in (EVERYTHING, NOTHING):
+        return None
+    part = changes.share
+    if part is None:
+        # The full path saves the search for deletes. Without one, it can only read more.
+        if not stated and (job.deletes == "ignore" or (snapshot.estimate(table) or 0) < _WORTH_MEASURING):
+            return None
+        part = snapshot.share(table, changes.rows)
+    return (
+        f"about {part:.0%} of the rows changed"
+        if part and part >= (share(stated) if stated else DEFAULT_FULL_ABOVE)
+        else None
+    )

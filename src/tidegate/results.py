@@ -1,0 +1,96 @@
+"""What the commands return. The fields are those of `--json`."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Generic, TypeVar
+
+
+@dataclass(frozen=True)
+class Notice:
+    """A warning. The code is stable; the wording is not."""
+
+    code: str
+    message: str
+
+
+@dataclass(frozen=True)
+class SchemaChange:
+    column: str
+    change: str  # added, dropped, widened, converted, or retyped (in the source alone)
+    message: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableOutcome:
+    table: str
+    status: str = "ok"
+    warnings: list[Notice] = field(default_factory=list)
+    error: str | None = None
+    error_code: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableVerification(TableOutcome):
+    source_rows: int = 0
+    target_rows: int = 0
+    missing: int = 0
+    extra: int = 0
+    different: int = 0
+    pending: int = 0
+    sample: list[dict[str, Any]] = field(default_factory=list)
+    columns: list[str] = field(default_factory=list)
+    causes: list[Notice] = field(default_factory=list)
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableLoad(TableOutcome):
+    track: str | None = None
+    mode: str | None = None
+    load: str | None = None
+    read: int = 0
+    inserted: int = 0
+    updated: int = 0
+    deleted: int = 0
+    watermark: str | None = None
+    seconds: float = 0.0
+    reason: str | None = None
+    schema_changes: list[SchemaChange] = field(default_factory=list)
+    verify: TableVerification | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TablePlan(TableOutcome):
+    track: str | None = None
+    mode: str | None = None
+    load: str | None = None
+    changed: int | None = None
+    reason: str | None = None
+    schema_changes: list[SchemaChange] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableStatus(TableOutcome):
+    pipeline: str = ""
+    watermark: str | None = None
+    last_success: str | None = None
+    last_failure: str | None = None
+
+
+T = TypeVar("T", bound=TableOutcome)
+
+
+@dataclass(frozen=True)
+class Result(Generic[T]):
+    """A command's outcome: `status` is `ok`, `failed`, or `drift` where a comparison left some."""
+
+    tables: list[T]
+    status: str = "ok"
+    error: str | None = None
+    error_code: str | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        """The object that `--json` prints."""
+        tables = [asdict(table) for table in self.tables]
+        return {"status": self.status, "error": self.error, "error_code": self.error_code, "tables": tables}

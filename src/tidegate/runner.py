@@ -1,0 +1,144 @@
+"""Connections, worker threads, retries and interruption: what every command that visits tables shares."""
+
+from __future__ import annotations
+
+import logging
+import random
+import threading
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Self, TypeVar
+
+from tidegate.backends import Access, Endpoint
+from tidegate.errors import Blocked, BusyError, Error, LoadError, Transient, Unreachable
+from tidegate.options import RunOptions
+from tidegate.target import Target
+
+log = logging.getLogger("tidegate")
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class End:
+    """One thread's connection to one endpoint, made when first needed and again after a failure."""
+
+    def __init__(self, endpoint: Endpoint, access: Access, runner: Runner) -> None:
+        self.endpoint, self._access, self._runner = endpoint, access, runner
+        self.open: Target | None = None
+
+    def __call__(self) -> Target:
+        self._runner.stop_if_asked()
+        if self.open is None:
+            try:
+                self.open = self.endpoint.connect(self._access, self._runner.options)
+            except Unreachable as error:
+                if self.endpoint in self._runner.answered:  # so it may be restarting
+                    raise Transient(str(error), error.code) from error
+                raise
+            self._runner.answered.add(self.endpoint)
+        return self.open
+
+    @cached_property
+    def default_schema(self) -> str:
+        """Known without creating a file that is missing."""
+        return "main" if self.endpoint.is_file else self._runner.attempt(self._runner.link, self).default_schema
+
+    def close(self) -> None:
+        connection, self.open = self.open, None
+        if connection:
+            connection.close()
+
+
+class Link:
+    def __init__(self, runner: Runner) -> None:
+        same_file = runner.source.is_same_file(runner.target)
+        self.source = End(runner.source, runner.access if same_file else "read", runner)
+        self.target = End(runner.target, runner.access, runner)
+
+    def renew(self) -> None:
+        """After a failure a server's connection may be dead or mid-stream. A file's is sound, and keeps its lock."""
+        for end in (self.source, self.target):
+            if not end.endpoint.is_file:
+                end.close()
+
+
+class Runner:
+    def __init__(self, source: Endpoint, target: Endpoint, access: Access, options: RunOptions) -> None:
+        self.source, self.target, self.access, self.options = source, target, access, options
+        self.answered: set[Endpoint] = set()
+        self.interrupted: BaseException | None = None
+        self._stop = threading.Event()
+        self.link = Link(self)
+        self._links = [self.link]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *problem: object) -> None:
+        for link in self._links:
+            link.source.close()
+            link.target.close()
+
+    def stop_if_asked(self) -> None:
+        if self._stop.is_set():
+            raise LoadError("Interrupted; the load was rolled back.", "interrupted")
+
+    def attempt(self, link: Link, work: Callable[[], R]) -> R:
+        """`work`, tried again with growing pauses while it fails in a way that may pass."""
+        failures = 0
+        while True:
+            try:
+                return work()
+            except Error as error:
+                link.renew()
+                self.stop_if_asked()
+                # After a lost connection, the server may take a moment to free our own lock.
+                passing = isinstance(error, Transient | Blocked) or (failures and isinstance(error, BusyError))
+                if not passing or failures >= self.options.retries:
+                    raise
+                pause = min(0.5 * 2**failures, 30) * random.uniform(0.8, 1.2)
+                log.warning("%s Trying again in %.1f s.", str(error).split(". ")[0].rstrip(".") + ".", pause)
+                failures += 1
+                self._stop.wait(pause)
+
+    def each(self, items: Sequence[T], work: Callable[[Link, T], R], jobs: int) -> list[R]:
+        """`work` for each item, in threads, so that this one stays free to take a signal and stop them."""
+        results: dict[int, R] = {}
+        crashes: list[BaseException] = []
+        waiting = iter(list(enumerate(items)))
+
+        def serve(link: Link, done: threading.Event) -> None:
+            try:
+                for number, item in waiting:
+                    if not crashes:
+                        results[number] = work(link, item)
+            except BaseException as crash:
+                crashes.append(crash)
+            finally:
+                done.set()
+
+        self._links += [Link(self) for _ in range(min(jobs, len(items)) - len(self._links))]
+        endings = [threading.Event() for _ in self._links]
+        for link, done in zip(self._links, endings, strict=True):
+            threading.Thread(target=serve, args=(link, done), name="tidegate-load", daemon=True).start()
+        for done in endings:
+            while not done.is_set():
+                try:
+                    if self._stop.is_set():
+                        self._interrupt_all()
+                    done.wait(0.2)
+                except (KeyboardInterrupt, SystemExit) as signal:
+                    if self.interrupted:
+                        raise  # a second signal: leave at once; the databases roll back by themselves
+                    self.interrupted = signal
+                    self._stop.set()
+        if crashes:
+            raise crashes[0]
+        return [results[number] for number in range(len(items))]
+
+    def _interrupt_all(self) -> None:
+        for link in self._links:
+            for end in (link.source, link.target):
+                if connection := end.open:
+                    connection.interrupt()

@@ -1,0 +1,205 @@
+"""What a database offers as a source: descriptions, snapshots, and a view of its open transactions."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from tidegate.changes import Batches, Chunk, Position, Rows
+from tidegate.dialect import Dialect, quote
+from tidegate.errors import UsageError
+from tidegate.filters import EVERYTHING, NOTHING, Filter, Ranges
+from tidegate.results import Notice
+from tidegate.schema import Column, Kind, Listed, Table, TableName
+
+Row = tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Identity:
+    """Which database this is. A new host, role or replica is the same one."""
+
+    engine: str
+    name: str
+    system: str | None = None  # None where the server will not say
+
+    def is_same(self, other: Identity) -> bool:
+        unknown = self.system is None or other.system is None
+        return (self.engine, self.name) == (other.engine, other.name) and (unknown or self.system == other.system)
+
+
+@dataclass(frozen=True)
+class CursorFacts:
+    """What a database knows about a column that is to serve as a cursor."""
+
+    kind: Kind
+    kept: bool = False  # a trigger sets it, not the application
+    unordered: str | None = None  # why its values may appear out of order, whatever transactions are open
+    highest_issued: int | None = None  # by its sequence: anything above was put there by hand
+    warnings: tuple[Notice, ...] = ()
+
+
+@dataclass(frozen=True)
+class OpenTransactions:
+    names: frozenset[str] = frozenset()
+    renamed: frozenset[str] = frozenset()  # those that may have been listed under another name before
+    oldest_start: datetime | None = None
+    unknown: str | None = None  # why they cannot be listed
+
+
+@dataclass(frozen=True)
+class VersionMark:
+    """Where the database's transaction counter stands, and which rows were written since the last mark."""
+
+    position: Position | None = None  # None where the database will not say
+    written: Filter = EVERYTHING
+    attached: Filter = NOTHING  # rows that joined the table with no write, as in a new partition
+    lost: str | None = None  # why `written` cannot narrow anything
+    rewound: bool = False  # the database itself went back in time, so no cursor can be trusted either
+
+
+class Snapshot(ABC):
+    """One consistent view of a database. Only one of its streams may be open at a time."""
+
+    dialect: Dialect
+
+    @abstractmethod
+    def query(self, sql: str) -> list[Row]: ...
+
+    @abstractmethod
+    def describe(self, name: TableName) -> Table | None: ...
+
+    @abstractmethod
+    def column_of_type(self, name: str, native: str) -> Column:
+        """Describe a column of a type that the user named, or raise `UsageError`."""
+
+    def existing(self, name: TableName) -> Table:
+        table = self.describe(name)
+        if table is None:
+            raise UsageError(f'Table "{name.name}" does not exist any more.', "no_such_table")
+        return table
+
+    @abstractmethod
+    def batches(self, sql: str, columns: Sequence[Column]) -> Batches:
+        """The result of a query over `dialect.render`. It raises rather than end early."""
+
+    @abstractmethod
+    def chunks(self, sql: str) -> Generator[Chunk, None, None]:
+        """The result of a query over `native`, in the database's own form."""
+
+    def native(self, value: str, column: Column) -> str:
+        return value
+
+    def relation(self, table: Table) -> str:
+        return self.dialect.table(table.name)
+
+    def select(self, table: Table, outputs: str, rows: Filter = EVERYTHING) -> str:
+        return f"SELECT {outputs} FROM {self.relation(table)} AS t WHERE {self.dialect.where(table, rows)}"
+
+    def scan(self, table: Table, columns: Sequence[Column], rows: Filter, groups: Sequence[str] = ()) -> Rows:
+        """`rows`, and with `groups` all other rows that share those columns' values with one of them."""
+
+        def sql(outputs: list[str]) -> str:
+            if not groups or rows in (EVERYTHING, NOTHING):
+                return self.select(table, ", ".join(outputs), rows)
+            return self._select_groups(table, ", ".join(outputs), rows, groups)
+
+        rendered = sql([self.dialect.render(f"t.{quote(column.name)}", column) for column in columns])
+        native = sql([self.native(f"t.{quote(column.name)}", column) for column in columns])
+        return Rows(
+            tuple(columns), lambda: self.batches(rendered, columns), self.dialect.name, lambda: self.chunks(native)
+        )
+
+    def _select_groups(self, table: Table, outputs: str, rows: Filter, groups: Sequence[str]) -> str:
+        # Groups with a NULL get a query of their own, which leaves the first one plain enough for an index.
+        picked = ", ".join(f"{quote(name)} AS g{number}" for number, name in enumerate(groups))
+        changed = self.select(table, picked, rows)
+        own = [f"t.{quote(name)}" for name in groups]
+        start = f"SELECT {outputs} FROM {self.relation(table)} AS t WHERE"
+        sql = f"{start} ({', '.join(own)}) IN ({changed})"
+        if any(table.column(name).nullable for name in groups):
+            with_null = " OR ".join(f"g{number} IS NULL" for number in range(len(groups)))
+            same = " AND ".join(self.dialect.equal_or_null(name, f"c.g{number}") for number, name in enumerate(own))
+            sql += (
+                f" UNION ALL {start} ({' OR '.join(f'{name} IS NULL' for name in own)})"
+                f" AND EXISTS (SELECT 1 FROM ({changed}) AS c WHERE ({with_null}) AND {same})"
+            )
+        return sql
+
+    def count(self, table: Table, rows: Filter = EVERYTHING) -> int:
+        return 0 if rows == NOTHING else int(self.query(self.select(table, "count(*)", rows))[0][0])
+
+    def exists(self, table: Table, rows: Filter = EVERYTHING) -> bool:
+        return rows != NOTHING and bool(self.query(self.select(table, "1", rows) + " LIMIT 1"))
+
+    def estimate(self, table: Table) -> int | None:
+        """About how many rows the table has, where that costs next to nothing."""
+        return None
+
+    def share(self, table: Table, rows: Filter) -> float:
+        """About what part of the table `rows` is."""
+        return self.count(table, rows) / max(self.count(table), 1)
+
+    def extreme(self, table: Table, function: str, name: str, kind: Kind, rows: Filter = EVERYTHING) -> str | None:
+        """The `min` or `max` of a column among `rows`, read as `kind`, in text form."""
+        value = self.dialect.render(f"{function}({quote(name)})", table.column(name))
+        found = self.query(self.select(table, f"CAST({value} AS TEXT)", rows))[0][0]
+        return None if found is None else str(found)
+
+    def summarize(self, table: Table, ranges: Ranges, aggregate: str, rows: Filter) -> dict[int, tuple[int, int]]:
+        """Each range's count of rows, and the value of `aggregate` over them."""
+        sql = self.select(table, f"{self.dialect.range_of(table, ranges)}, count(*), {aggregate}", rows)
+        found = self.query(sql + (" GROUP BY 1" if ranges.columns else ""))
+        return {int(number): (count, int(value)) for number, count, value in found if count}
+
+
+class Source(ABC):
+    """One connection to a database, used by one thread at a time."""
+
+    dialect: Dialect
+    default_schema: str
+    # Whether a transaction's clock is fixed a moment before anyone can see that it is open.
+    stamps_early = False
+
+    @abstractmethod
+    def identity(self) -> Identity: ...
+
+    def started(self) -> object:
+        """Tells a running server from its clones."""
+        return None
+
+    @abstractmethod
+    def tables(self) -> list[Listed]: ...
+
+    @abstractmethod
+    def snapshot(self, tables: Sequence[Table] = ()) -> AbstractContextManager[Snapshot]:
+        """A read-only view in which `tables` are whole, even if someone rewrites them meanwhile."""
+
+    @abstractmethod
+    def cursor_facts(self, table: Table, column: Column) -> CursorFacts: ...
+
+    def clock(self) -> datetime:
+        """The time by the clock that stamps rows, in the database's own zone."""
+        return datetime.now(UTC).astimezone()
+
+    def open_transactions(self) -> OpenTransactions:
+        """Those that may still commit a write. Each one left out has ended, visibly to the next snapshot."""
+        return OpenTransactions()
+
+    def offers_versions(self) -> bool:
+        """Whether `mark_versions` can work for a table that has row versions."""
+        return False
+
+    def mark_versions(self, table: Table, previous: Position | None) -> VersionMark:
+        return VersionMark(lost="this database does not say which transaction wrote a row")
+
+    @abstractmethod
+    def interrupt(self) -> None:
+        """Make what the connection is doing fail soon. Any thread may call this."""
+
+    @abstractmethod
+    def close(self) -> None: ...

@@ -1,0 +1,224 @@
+"""What tidegate keeps in a target: `_tidegate_state`, a row a pipeline and table, and `_tidegate_runs`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from tidegate.changes import Position
+from tidegate.dialect import listed, quote
+from tidegate.errors import BusyError, Refusal
+from tidegate.filters import Value
+from tidegate.results import TableLoad
+from tidegate.schema import BIGINT, INSTANT, OWN_PREFIX, TEXT, Column, TableName, Type
+from tidegate.source import Identity, Snapshot
+from tidegate.target import Index, Transaction
+
+FORMAT = 1
+RUNS_KEPT = 1000  # of each table
+
+_WHOSE = {"pipeline": TEXT, "table_schema": TEXT, "table_name": TEXT}
+_STATE = _WHOSE | {
+    "watermark": TEXT,
+    "status": TEXT,
+    "last_success": INSTANT,
+    "error": TEXT,
+    "error_code": TEXT,
+    "last_failure": INSTANT,
+    "format_version": BIGINT,
+    "version": BIGINT,
+    "runs": BIGINT,
+    "position": TEXT,
+    "details": TEXT,
+}
+_RUNS = _WHOSE | {"run": BIGINT, "started_at": INSTANT, "milliseconds": BIGINT, "command": TEXT, "status": TEXT}
+_RUNS |= dict.fromkeys(["rows_read", "inserted", "updated", "deleted"], BIGINT)
+_RUNS |= {"watermark": TEXT, "error": TEXT, "report": TEXT}
+
+
+@dataclass(frozen=True)
+class LoadedColumn:
+    """A source column as the last run knew it."""
+
+    name: str
+    source_native: str
+    lineage: tuple[str, ...]
+    type: Type  # what its values travel as: wider than declared, if they needed that
+    widened: bool
+    target_native: str  # what tidegate chose, or was told, to keep it as; an adopted table may differ
+
+
+@dataclass(frozen=True)
+class Details:
+    """How the last successful run loaded the table."""
+
+    source: Identity
+    source_table: TableName
+    lineage: str
+    options: dict[str, Any]  # as stated; the next four as they took effect
+    track: str
+    mode: str
+    deletes: str
+    key: tuple[str, ...]
+    columns: tuple[LoadedColumn, ...]
+    index: Index
+    has_rows: bool
+
+    def dump(self) -> str:
+        columns = [vars(column) | {"type": column.type.dump()} for column in self.columns]
+        return json.dumps(asdict(self) | {"columns": columns})
+
+    @staticmethod
+    def load(text: str) -> Details:
+        stored = json.loads(text)
+        stored |= {
+            "source": Identity(**stored["source"]),
+            "source_table": TableName(**stored["source_table"]),
+            "key": tuple(stored["key"]),
+            "index": Index(**stored["index"] | {"columns": tuple(stored["index"]["columns"])}),
+            "columns": tuple(
+                LoadedColumn(**column | {"type": Type.load(column["type"]), "lineage": tuple(column["lineage"])})
+                for column in stored["columns"]
+            ),
+        }
+        return Details(**stored)
+
+
+@dataclass(frozen=True)
+class State:
+    pipeline: str
+    table: TableName
+    version: int = 0  # rises with every save, which fences out a run that read an older one
+    runs: int = 0
+    watermark: str | None = None
+    status: str = "new"
+    error: str | None = None
+    error_code: str | None = None
+    last_success: str | None = None
+    last_failure: str | None = None
+    position: Position | None = field(default=None, repr=False)
+    details: Details | None = None  # None until a run succeeds
+
+
+class StateStore:
+    """The state tables, as one transaction sees them."""
+
+    def __init__(self, session: Snapshot, schema: str) -> None:
+        self._session, self._dialect = session, session.dialect
+        self._names = TableName(schema, f"{OWN_PREFIX}state"), TableName(schema, f"{OWN_PREFIX}runs")
+        self._state, self._runs = map(self._dialect.table, self._names)
+
+    def exists(self) -> bool:
+        """Refuses state that a newer tidegate wrote, before anything relies on its columns."""
+        if self._session.describe(self._names[0]) is None:
+            return False
+        newest = self._session.query(f"SELECT max(format_version) FROM {self._state}")[0][0]
+        if newest and newest > FORMAT:
+            raise Refusal(
+                f"The target's state has format {newest}, and this tidegate knows formats up to {FORMAT}."
+                " Upgrade tidegate.",
+                "newer_state",
+            )
+        return True
+
+    def read(self, table: TableName | None = None) -> list[State]:
+        """The state of every pipeline, for one table or for all."""
+        times = [
+            self._dialect.render(name, self._dialect.column(name, INSTANT)) for name in ("last_success", "last_failure")
+        ]
+        plain = ("version", "runs", "watermark", "status", "error", "error_code")
+        where = self._equal({"table_schema": table.schema, "table_name": table.name}) if table else "1 = 1"
+        rows = self._session.query(
+            f"SELECT pipeline, table_schema, table_name, CAST({times[0]} AS TEXT), CAST({times[1]} AS TEXT), position,"
+            f" details, {listed(plain)} FROM {self._state} WHERE {where}"
+            " ORDER BY 1, 2, 3"
+        )
+        return [
+            State(
+                row[0],
+                TableName(row[1], row[2]),
+                **dict(zip(plain, row[7:], strict=True)),
+                last_success=row[3] and datetime.fromisoformat(row[3]).isoformat(),
+                last_failure=row[4] and datetime.fromisoformat(row[4]).isoformat(),
+                position=row[5] and json.loads(row[5]),
+                details=row[6] and Details.load(row[6]),
+            )
+            for row in rows
+        ]
+
+    def _equal(self, values: Mapping[str, Value | str | None], joint: str = " AND ") -> str:
+        return joint.join(f"{quote(name)} = {self._literal(value)}" for name, value in values.items())
+
+    def _literal(self, value: Value | str | None) -> str:
+        return self._dialect.literal(value.replace("\0", "") if isinstance(value, str) else value)
+
+
+class StateWriter(StateStore):
+    _session: Transaction
+
+    def __init__(self, session: Transaction, schema: str) -> None:
+        super().__init__(session, schema)
+
+    def create(self) -> None:
+        for name, types, key in zip(self._names, (_STATE, _RUNS), ((*_WHOSE,), (*_WHOSE, "run")), strict=True):
+            if self._session.describe(name) is None:
+                columns: list[Column] = [self._dialect.column(column, type) for column, type in types.items()]
+                index = Index(key, unique=True, primary=True)
+                self._session.create_table(name, columns, index)
+                self._session.create_index(self._session.existing(name), index)
+
+    def save(self, state: State, details: Details, position: Position | None, load: TableLoad, command: str) -> None:
+        """A successful run: the new position and the run's record. Fails if another run saved since `state`."""
+        values = {"status": "ok", "error": None, "error_code": None, "watermark": load.watermark}
+        values |= {"details": details.dump(), "position": json.dumps(position)}
+        success = {"last_success": datetime.now(UTC)} if command == "sync" else {}
+        if not self._write(state, values | success | {"version": state.version + 1}):
+            raise BusyError("Another run loaded this table meanwhile, so this one changed nothing. Try again.", "stale")
+        self._record(state, load, command)
+
+    def fail(self, state: State, load: TableLoad, command: str) -> None:
+        """A failed run. The position stays."""
+        values = {"status": "failed", "error": load.error, "error_code": load.error_code}
+        if self._write(state, values | {"last_failure": datetime.now(UTC)}):
+            self._record(state, load, command)
+
+    def move(self, state: State, position: Position, watermark: str | None) -> None:
+        self._write(state, {"position": json.dumps(position), "watermark": watermark, "version": state.version + 1})
+
+    def forget(self, state: State) -> None:
+        for table in (self._state, self._runs):
+            self._session.execute(f"DELETE FROM {table} WHERE {self._equal(_whose(state))}")
+
+    def _write(self, state: State, values: Mapping[str, Value | str | None]) -> bool:
+        whose = self._equal(_whose(state))
+        if state.runs:
+            changes = f"{self._equal(values, ', ')}, runs = runs + 1, format_version = {FORMAT}"
+            return bool(
+                self._session.execute(f"UPDATE {self._state} SET {changes} WHERE {whose} AND version = {state.version}")
+            )
+        row = {**_whose(state), "version": 0, "runs": 1, "format_version": FORMAT, **values}
+        return bool(self._insert(self._state, row, f"WHERE NOT EXISTS (SELECT 1 FROM {self._state} WHERE {whose})"))
+
+    def _insert(self, table: str, row: Mapping[str, Value | str | None], condition: str = "") -> int:
+        values = ", ".join(map(self._literal, row.values()))
+        return self._session.execute(f"INSERT INTO {table} ({listed(row)}) SELECT {values} {condition}")
+
+    def _record(self, state: State, load: TableLoad, command: str) -> None:
+        whose = self._equal(_whose(state))
+        number = self._session.query(f"SELECT coalesce(max(run), 0) + 1 FROM {self._runs} WHERE {whose}")[0][0]
+        report = asdict(load)
+        if load.verify:
+            report["verify"].pop("sample")  # keys are the source's data, and the state holds none
+        row = {name: report.pop(name) for name in ("status", "inserted", "updated", "deleted", "watermark", "error")}
+        row |= {"run": number, "command": command, "rows_read": report.pop("read"), "report": json.dumps(report)}
+        row |= {"started_at": datetime.now(UTC) - timedelta(seconds=load.seconds)}
+        self._insert(self._runs, _whose(state) | row | {"milliseconds": round(load.seconds * 1000)})
+        if number > RUNS_KEPT:
+            self._session.execute(f"DELETE FROM {self._runs} WHERE {whose} AND run <= {number - RUNS_KEPT}")
+
+
+def _whose(state: State) -> dict[str, Any]:
+    return {"pipeline": state.pipeline, "table_schema": state.table.schema, "table_name": state.table.name}

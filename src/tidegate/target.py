@@ -1,0 +1,110 @@
+"""What a database offers as a target: a transaction in which to lock, stage, alter and write."""
+
+from __future__ import annotations
+
+import itertools
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tidegate.changes import Chunk
+from tidegate.dialect import quote
+from tidegate.schema import OWN_PREFIX, Column, Table, TableName
+from tidegate.source import Snapshot, Source
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+_numbers = itertools.count(1)
+
+
+@dataclass(frozen=True)
+class Index:
+    """How a target table's rows are looked up: by its key, or failing that by its cursor."""
+
+    columns: tuple[str, ...] = ()
+    unique: bool = False
+    primary: bool = False  # unique from the first row on, and never NULL
+
+
+def index_name(table: TableName) -> str:
+    from zlib import crc32
+
+    return f"{OWN_PREFIX}{table.name.encode()[:40].decode(errors='ignore')}_{crc32(repr(table).encode()):08x}"
+
+
+class Transaction(Snapshot):
+    """All of it commits or none, DDL included. Temporary tables end with it."""
+
+    @abstractmethod
+    def execute(self, sql: str) -> int:
+        """Run a statement, and say how many rows it changed."""
+
+    @abstractmethod
+    def lock(self, name: TableName) -> None:
+        """Keep other runs off this table until the transaction ends, or raise `BusyError`."""
+
+    @abstractmethod
+    def write(self, relation: str, columns: Sequence[Column], batches: Iterator[pa.RecordBatch]) -> None:
+        """Insert batches of text that are known to fit the columns."""
+
+    @abstractmethod
+    def write_chunks(self, relation: str, columns: Sequence[Column], chunks: Iterator[Chunk]) -> None:
+        """Insert rows from a database of this kind, whose columns have the same native types."""
+
+    @abstractmethod
+    def retype(self, table: Table, column: Column, value: str) -> None:
+        """Give a column a new type and the expression `value`. Views, grants and indexes stay."""
+
+    def converted(self, old: Column, new: Column) -> str:
+        """The `value` for `retype` that keeps what the column holds."""
+        return f"CAST({quote(old.name)} AS {new.native})"
+
+    def create_index(self, table: Table, index: Index) -> None:
+        """Make sure that `index` exists. A database that joins well without one does nothing."""
+
+    def drop_index(self, table: Table, index: Index) -> None:
+        """Undo `create_index`, or the key of `create_table`."""
+
+    def prepare_lookup(self, relation: str, names: Sequence[str]) -> None:
+        """Ready a filled temporary table for joins on these columns."""
+
+    @abstractmethod
+    def ensure_schema(self, name: str) -> None: ...
+
+    def definitions(self, columns: Sequence[Column]) -> str:
+        return ", ".join(f"{quote(column.name)} {column.native}" for column in columns)
+
+    def create_table(self, name: TableName, columns: Sequence[Column], index: Index) -> None:
+        """`create_index` follows once the rows are in, which is quicker in most databases."""
+        self.execute(f"CREATE TABLE {self.dialect.table(name)} ({self.definitions(columns)})")
+
+    def add_column(self, table: Table, column: Column) -> None:
+        self.execute(f"ALTER TABLE {self.relation(table)} ADD COLUMN {self.definitions([column])}")
+
+    def create_temporary(self, name: str, definition: str) -> None:
+        self.execute(f"CREATE TEMPORARY TABLE {name} {definition}")
+
+    def temporary(self, definition: str) -> str:
+        """The name of a new temporary table, defined by `(columns)` or `AS SELECT ...`."""
+        name = f"{OWN_PREFIX}stage_{next(_numbers)}"
+        self.create_temporary(name, definition)
+        return name
+
+    def update(self, table: Table, values: Mapping[str, str], where: str, joined: str = "") -> int:
+        """Set `values` where the condition holds. The table is `t`; `joined`, if given, is `s`."""
+        assignments = ", ".join(f"{quote(name)} = {value}" for name, value in values.items())
+        others = f" FROM {joined} AS s" if joined else ""
+        return self.execute(f"UPDATE {self.relation(table)} AS t SET {assignments}{others} WHERE {where}")
+
+
+class Target(Source):
+    """A target is a source too, which is all that `verify` needs of it."""
+
+    writers = 64  # how many transactions can write at once
+
+    @abstractmethod
+    def transaction(self) -> AbstractContextManager[Transaction]:
+        """Commits when the block ends, and rolls back if it raises."""

@@ -1,0 +1,198 @@
+"""`cursor`: read from the lowest value that can still be new, and leave out the rows that were sent already.
+
+`floors` finds where to start. What was sent already is told by row versions where the database has them, and
+otherwise by a digest of the rows that the next read would fetch again.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
+
+from tidegate.changes import Changes, Position
+from tidegate.cursors import Cursor, earlier, is_below, lowest, show
+from tidegate.filters import EVERYTHING, NOTHING, Filter, Ranges, Value, all_of, any_of
+from tidegate.job import Job
+from tidegate.results import Notice
+from tidegate.schema import MOMENTS, NUMBERS, Kind
+from tidegate.source import Snapshot, Source, VersionMark
+from tidegate.trackers.floors import Floors
+
+_HOUR = timedelta(hours=1)
+_LARGE = 50_000  # rows, from which a second full scan is worth a short wait to avoid
+_PAUSE = 0.1  # seconds; longer than a transaction stays unseen after its clock is fixed
+
+
+@dataclass(frozen=True)
+class _Mark:
+    job: Job
+    cursor: Cursor
+    previous: Position
+    low: Value | None  # where this run's read starts, before the look-back
+    floors: Floors
+    versions: VersionMark
+    unsafe: str | None  # why the cursor's order cannot be relied on
+    now: datetime
+
+
+def mark(source: Source, job: Job) -> Callable[[Snapshot], Changes]:
+    cursor, table = job.flow.cursor, job.flow.table
+    assert cursor
+    previous = job.position or {}
+    if previous.get("kind", cursor.kind) != cursor.kind:
+        previous = {"retyped": True}
+    floors, now = Floors.load(previous.get("floors", {}), cursor), source.clock()
+    low = floors.bound
+
+    with source.snapshot() as look:
+        highest = cursor.highest(look, table, all_of(cursor.is_(">=", low), _credible(job, cursor, now)))
+        if highest is None and low is not None:
+            highest = cursor.highest(look, table, _credible(job, cursor, now))
+            if cursor.kind in NUMBERS and "kind" in previous:
+                low = None  # the numbers went back, so they may be used again from anywhere
+        is_large = not previous and (not table.has_row_versions or (look.estimate(table) or 0) > _LARGE)
+
+    # A first mark leaves the bound open. A few more, a moment apart, close it and spare the next run a full scan.
+    for attempt in range(3 if is_large and highest is not None else 1):
+        time.sleep(_PAUSE if attempt else 0)
+        listed = source.open_transactions()
+        ceiling = highest
+        if source.stamps_early and cursor.kind in MOMENTS:
+            ceiling = floors.highest  # one mark old, for a transaction whose clock is fixed but that is not yet seen
+            if listed.oldest_start:
+                ceiling = lowest(ceiling, _earliest_stamp(job, cursor, listed.oldest_start.astimezone(now.tzinfo)))
+        floors = floors.advanced(ceiling, highest, listed)
+        unsafe = cursor.facts.unordered or listed.unknown
+        if floors.bound is not None or unsafe:
+            break
+
+    versions = source.mark_versions(table, previous.get("versions"))
+    if unsafe:
+        low, floors = None, Floors(highest=highest)
+    taken = _Mark(job, cursor, previous, low, floors, versions, unsafe, now)
+    return lambda snapshot: _read(snapshot, taken)
+
+
+def _earliest_stamp(job: Job, cursor: Cursor, moment: datetime) -> Value:
+    """The lowest stamp that a writer's clock can show at `moment`."""
+    if cursor.kind is Kind.TIMESTAMPTZ:
+        return moment.astimezone(UTC)
+    # A plain timestamp is in its writer's zone. Where re-reading is nearly free, allow for any zone at all.
+    behind = -12 * _HOUR if job.flow.table.has_row_versions else min(moment.utcoffset() or timedelta(0), timedelta(0))
+    wall = moment.astimezone(UTC).replace(tzinfo=None) + behind
+    return wall.date() if cursor.kind is Kind.DATE else wall
+
+
+def _credible(job: Job, cursor: Cursor, now: datetime) -> Filter:
+    """Rows that may raise the ceiling: one from the future would hide the ordinary rows after it."""
+    limit = cursor.facts.highest_issued if cursor.kind in NUMBERS else _earliest_stamp(job, cursor, now)
+    return all_of(cursor.is_("<=", limit), cursor.is_("<=", cursor.end))
+
+
+def _window_start(taken: _Mark, bound: Value | None) -> Value | None:
+    cursor = taken.cursor
+    start = earlier(bound, cursor.lookback)
+    if cursor.kind in (Kind.TIMESTAMP, Kind.DATE) and start is not None:
+        # Local time repeats an hour when the clocks go back.
+        is_near_change = (
+            isinstance(bound, datetime)
+            and 1 < bound.year < 9999
+            and ((bound - 2 * _HOUR).astimezone().utcoffset() != (bound + 2 * _HOUR).astimezone().utcoffset())
+        )
+        if is_near_change or taken.job.flow.table.has_row_versions:
+            return earlier(start, _HOUR)
+    return start
+
+
+def _span(cursor: Cursor) -> str:
+    return str(cursor.lookback.total_seconds() if isinstance(cursor.lookback, timedelta) else cursor.lookback)
+
+
+def _read(snapshot: Snapshot, taken: _Mark) -> Changes:
+    job, cursor, previous, versions = taken.job, taken.cursor, taken.previous, taken.versions
+    has_versions = job.flow.table.has_row_versions and versions.position is not None
+    start = _window_start(taken, taken.low)
+    # Rows that a shorter look-back missed were written before the last run, so no test may leave them out.
+    is_wider = Decimal(_span(cursor)) > Decimal(previous.get("lookback", 0)) and not taken.unsafe
+    digests = _Digests(snapshot, taken)
+    rows = any_of(cursor.is_(">=", start), cursor.is_null)
+    if has_versions and not is_wider:
+        rows = all_of(rows, versions.written)
+    elif not is_wider and "window" in previous and previous["window"]["start"] == show(start):
+        rows = digests.changed_parts(previous["window"])
+    waiting = cursor.is_(">", cursor.value(previous["end"])) if previous.get("end") else NOTHING
+    rows = any_of(rows, waiting, versions.attached)
+
+    position: Position = {"kind": cursor.kind, "floors": taken.floors.dump(), "versions": versions.position}
+    position |= {"end": show(cursor.end), "lookback": _span(cursor)}
+    if not has_versions:
+        position["window"] = digests.window(_window_start(taken, taken.floors.bound), taken.floors.highest)
+
+    reason = f"rows from {show(start)} on" if start is not None else "rows that were not sent yet"
+    gap = versions.lost if versions.rewound or (taken.unsafe and has_versions and "kind" in previous) else None
+    gap = "the cursor's type changed" if "retyped" in previous else gap
+    top = _watermark(snapshot, taken, start)
+    return Changes(
+        EVERYTHING if gap else rows,
+        gap or reason,
+        position,
+        show(top),
+        groups=() if job.flow.key_is_unique or job.flow.mode != "append" or not has_versions else (cursor.column,),
+        gap=bool(gap),
+        warnings=_warnings(taken, top),
+    )
+
+
+def _watermark(snapshot: Snapshot, taken: _Mark, start: Value | None) -> Value | None:
+    job, cursor = taken.job, taken.cursor
+    floor = taken.floors.highest if taken.floors.highest is not None else start
+    loaded = all_of(cursor.is_(">=", cursor.start), cursor.is_("<=", cursor.end))
+    top = cursor.highest(snapshot, job.flow.table, all_of(loaded, cursor.is_(">=", floor)))
+    before = (
+        cursor.value(job.state.watermark) if "kind" in taken.previous and not job.flow.options.full_refresh else None
+    )
+    return before if top is None or (before is not None and is_below(top, before)) else top
+
+
+def _warnings(taken: _Mark, top: Value | None) -> tuple[Notice, ...]:
+    found = []
+    if taken.unsafe:
+        message = f"No row is lost, but each run scans the whole table, since {taken.unsafe}."
+        found.append(Notice("cursor_unordered", message))
+    if isinstance(top, datetime) and top.replace(tzinfo=UTC) > taken.now + timedelta(days=1):
+        message = f'A row has "{taken.cursor.column}" = {show(top)}, in the future. It hides no other row.'
+        found.append(Notice("future_cursor", message))
+    return tuple(found)
+
+
+class _Digests:
+    """The rows that the next run would read again, in three parts: up to the highest value, past it, and NULL."""
+
+    def __init__(self, snapshot: Snapshot, taken: _Mark) -> None:
+        self._snapshot, self._job, self._cursor = snapshot, taken.job, taken.cursor
+        self._known: dict[Filter, str] = {}
+
+    def _parts(self, start: Value | None, highest: Value | None) -> list[Filter]:
+        cursor = self._cursor
+        if highest is None:
+            return [NOTHING, cursor.is_(">=", start), cursor.is_null]
+        return [all_of(cursor.is_(">=", start), cursor.is_("<=", highest)), cursor.is_(">", highest), cursor.is_null]
+
+    def _digest(self, part: Filter) -> str:
+        if part not in self._known:
+            flow, aggregate = self._job.flow, self._snapshot.dialect.digest(self._job.layout.sources)
+            found = self._snapshot.summarize(flow.table, Ranges(), aggregate, all_of(part, flow.scope, flow.due))
+            self._known[part] = "{}:{}".format(*found[0]) if found else ""
+        return self._known[part]
+
+    def window(self, start: Value | None, highest: Value | None) -> Position:
+        digests = [self._digest(part) for part in self._parts(start, highest)]
+        return {"start": show(start), "highest": show(highest), "digests": digests}
+
+    def changed_parts(self, window: Position) -> Filter:
+        parts = self._parts(self._cursor.value(window["start"]), self._cursor.value(window["highest"]))
+        pairs = zip(parts, window["digests"], strict=True)
+        return any_of(*(part for part, digest in pairs if not digest or digest != self._digest(part)))

@@ -1,0 +1,41 @@
+"""The lowest cursor value that a transaction which is still open can commit.
+
+Each mark reads the highest cursor value (the ceiling), and then lists the open transactions. One that is not on
+that list has either ended, and this run's read sees it, or began later and stamps at or above the ceiling. So a
+transaction's floor is the ceiling of the mark before the one that first listed it, and the next read starts at the
+lowest of the ceiling and all floors. None stands for minus infinity.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from tidegate.changes import Position
+from tidegate.cursors import Cursor, lowest, show
+from tidegate.filters import Value
+from tidegate.source import OpenTransactions
+
+
+@dataclass(frozen=True)
+class Floors:
+    bound: Value | None = None  # where the next read starts
+    ceiling: Value | None = None
+    highest: Value | None = None  # at the last mark; the ceiling may lag behind it
+    open: Mapping[str, Value | None] = field(default_factory=dict)
+
+    def advanced(self, ceiling: Value | None, highest: Value | None, listed: OpenTransactions) -> Floors:
+        floors = {
+            name: self.open.get(name, self.bound if name in listed.renamed else self.ceiling) for name in listed.names
+        }
+        return Floors(lowest(ceiling, *floors.values()), ceiling, highest, floors)
+
+    def dump(self) -> Position:
+        floors = {name: show(floor) for name, floor in self.open.items()}
+        return {"bound": show(self.bound), "ceiling": show(self.ceiling), "highest": show(self.highest), "open": floors}
+
+    @staticmethod
+    def load(stored: Position, cursor: Cursor) -> Floors:
+        floors = {name: cursor.value(floor) for name, floor in stored.get("open", {}).items()}
+        bound, ceiling, highest = (cursor.value(stored.get(name)) for name in ("bound", "ceiling", "highest"))
+        return Floors(bound, ceiling, highest, floors)

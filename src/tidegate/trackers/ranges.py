@@ -1,0 +1,49 @@
+"""Choosing how to split a table into key ranges."""
+
+from __future__ import annotations
+
+from tidegate.filters import Ranges
+from tidegate.job import Job
+from tidegate.schema import Kind, Table
+from tidegate.source import Snapshot
+
+MOST_RANGES = 8192
+FEWEST_ROWS = 8  # in a range, on average
+
+
+def _range_bits(rows: int) -> int:
+    return max(min(rows // FEWEST_ROWS, MOST_RANGES).bit_length() - 1, 1)
+
+
+def identifying(job: Job) -> tuple[str, ...]:
+    return job.flow.key or tuple(column.name for column in job.layout.sources)
+
+
+def integer_key(job: Job) -> str | None:
+    """The key's first column, if both databases keep it as an integer that is never NULL."""
+    first = job.layout.only(job.flow.key[:1])
+    usable = first.portable(job.flow.key[:1]) and not first.sources[0].nullable
+    return job.flow.key[0] if usable and first.sources[0].type.kind is first.targets[0].type.kind is Kind.INT else None
+
+
+def runs_of_keys(snapshot: Snapshot, table: Table, job: Job, rows: int) -> Ranges | None:
+    """Runs of neighbouring integers, which an index can fetch. None if the keys are too sparse or too few."""
+    name = integer_key(job)
+    if name is None:
+        return None
+    low, high = (int(float(snapshot.extreme(table, end, name, Kind.INT) or 0)) for end in ("min", "max"))
+    bits, span = _range_bits(rows), high - low + 1
+    return Ranges((name,), shift=max((span - 1).bit_length() - bits, 0)) if 2**bits <= span * 4 <= rows * 256 else None
+
+
+def even_ranges(snapshot: Snapshot, job: Job, rows: int) -> Ranges:
+    hashed = tuple(column.name for column in job.layout.portable(identifying(job)))[:16]
+    return runs_of_keys(snapshot, job.flow.table, job, rows) or Ranges(hashed, bits=_range_bits(rows))
+
+
+def single_keys(job: Job) -> Ranges:
+    """Ranges so small that each holds one key, as far as the key's types allow."""
+    name = integer_key(job)
+    if name and len(job.flow.key) == 1:
+        return Ranges((name,), shift=0)
+    return Ranges(tuple(column.name for column in job.layout.portable(identifying(job)))[:16], bits=60)

@@ -1,0 +1,35 @@
+"""`xmin`: ask the database which rows were written by transactions that the last run could not see."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from tidegate.changes import Changes
+from tidegate.errors import LoadError
+from tidegate.filters import EVERYTHING, NOTHING, any_of
+from tidegate.job import Job
+from tidegate.source import Snapshot, Source
+
+
+def mark(source: Source, job: Job) -> Callable[[Snapshot], Changes]:
+    previous, table = job.position or {}, job.flow.table
+    versions = source.mark_versions(table, previous.get("versions"))
+    if versions.position is None:
+        raise LoadError(f"--track xmin cannot work, since {versions.lost}. Use --track checksum.", "no_privilege")
+    position = {"versions": versions.position}
+    written = any_of(versions.written, versions.attached)
+    changes = Changes(
+        written, versions.lost or "rows written since the last run", position, str(versions.position["next"])
+    )
+
+    def read(snapshot: Snapshot) -> Changes:
+        if job.flow.key_is_unique:
+            return replace(changes, gap=bool(versions.lost))
+        # Nothing ties a written row to its old copy, so any change at all means comparing everything.
+        seen = {"rows": snapshot.count(table), "deletes": job.deletes}
+        if versions.lost or previous.get("seen") != seen or snapshot.exists(table, written):
+            return replace(changes, rows=EVERYTHING, position=position | {"seen": seen}, reason="it has no unique key")
+        return replace(changes, rows=NOTHING, position=position | {"seen": seen}, finds_deletes=True)
+
+    return read

@@ -1,0 +1,60 @@
+"""Move rows from a source into a target relation: in the databases' own form if they share it, else checked."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from typing import TYPE_CHECKING
+
+from tidegate import failpoints
+from tidegate.changes import Chunk, Rows
+from tidegate.layout import Layout
+from tidegate.streams import unless_empty
+from tidegate.target import Transaction
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+Advance = Callable[[int], None]
+
+
+def send(rows: Rows, layout: Layout, target: Transaction, relation: str, advance: Advance) -> int:
+    """The number of rows sent."""
+    sent = 0
+
+    def count(number: int) -> None:
+        nonlocal sent
+        sent += number
+        advance(number)
+        failpoints.reach("first_rows_sent")
+
+    def counted(chunks: Iterator[Chunk]) -> Iterator[Chunk]:
+        for chunk in chunks:
+            yield chunk
+            count(chunk.rows)
+
+    def fitted(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        from tidegate.values.fit import fit_batch
+
+        for batch in batches:
+            yield fit_batch(batch, rows.columns, layout.targets, target.dialect)
+            count(len(batch))
+
+    same_types = all(
+        column.source.native == column.target.native and not column.saved.widened for column in layout.columns
+    )
+    if rows.chunks and rows.dialect == target.dialect.name and same_types:
+        with closing(rows.chunks()) as chunks:
+            if some_chunks := unless_empty(chunks):
+                target.write_chunks(relation, layout.targets, counted(some_chunks))
+    else:
+        with closing(rows.batches()) as batches:
+            if some_batches := unless_empty(batches):
+                target.write(relation, layout.targets, fitted(some_batches))
+    return sent
+
+
+def stage(rows: Rows, layout: Layout, target: Transaction, advance: Advance) -> tuple[str, int]:
+    """A temporary table that holds `rows`, and their number."""
+    relation = target.temporary(f"({target.definitions(layout.targets)})")
+    return relation, send(rows, layout, target, relation, advance)
