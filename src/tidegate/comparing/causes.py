@@ -68,8 +68,9 @@ def _lateness(job: Job, cursor: Cursor, rows: list[Values]) -> str:
     start = f'Rows arrived with a "{cursor.column}" below the watermark, or were removed from the target.'
     if not values or job.state.watermark is None:
         return start
-    oldest: Any = min(values)  # type: ignore[type-var]
-    gap = max(cursor.value(job.state.watermark), oldest) - oldest
+    oldest: Any = min(values)
+    watermark: Any = cursor.value(job.state.watermark)
+    gap = max(watermark, oldest) - oldest
     if not isinstance(oldest, date):
         return f"{start} The lowest is {oldest}: --lookback {math.ceil(gap) + 1} would have caught it."
     minutes = gap.total_seconds() / 60
