@@ -1,0 +1,111 @@
+"""The process that forks loaders. It reads one request a line, and answers each with how that loader ended.
+
+Starting Python takes longer than a small load, so a kill at a random moment would mostly hit an import. This
+process imports everything once, and opens no database, so that a fork inherits no connection and no thread pool.
+"""
+
+import importlib
+import json
+import os
+import pkgutil
+import select
+import signal
+import sys
+import time
+import traceback
+from dataclasses import replace
+
+import tidegate
+from tidegate import failpoints
+from tidegate.backends.postgres.database import Postgres
+from tidegate.source import OpenTransactions
+
+
+def overlook_open_transactions():
+    Postgres.open_transactions = lambda self: OpenTransactions()
+
+
+def overlook_pending_ids():
+    mark_versions = Postgres.mark_versions
+
+    def forgetful(*arguments):
+        mark = mark_versions(*arguments)
+        return replace(mark, position=mark.position | {"pending": []})
+
+    Postgres.mark_versions = forgetful
+
+
+SABOTAGE = {"open_transactions": overlook_open_transactions, "pending_ids": overlook_pending_ids}
+
+
+def load(request, pipe):
+    """In the fork: sync, and write each step, and then the outcome, to `pipe`."""
+
+    def tell(**news):
+        os.write(pipe, json.dumps(news).encode() + b"\n")
+
+    def reach(step, reach=failpoints.reach):
+        tell(step=step)
+        reach(step)
+
+    failpoints.reach = reach
+    os.environ["TIDEGATE_FAILPOINT"] = request["failpoint"]
+    try:
+        for name in request["sabotage"]:
+            SABOTAGE[name]()
+        tidegate.sync(request["source"], request["target"], **request["options"])
+        tell(ending="ok")
+    except tidegate.Error as error:
+        tell(ending="failed", error=f"{error.code}: {error}"[:2000])
+    except BaseException:
+        tell(ending="crashed", error=traceback.format_exc()[-2000:])
+
+
+def supervise(request):
+    reading, writing = os.pipe()
+    started = time.monotonic()
+    pid = os.fork()
+    if pid == 0:
+        try:
+            os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+            load(request, writing)
+        finally:
+            os._exit(0)
+    os.close(writing)
+    heard, deadline, ending = b"", started + request["patience"], "hung"
+    countdown = request["kill"]
+    with open(reading, "rb", buffering=0) as pipe:
+        while True:
+            if countdown and countdown["step"].encode() in heard:
+                deadline, ending, countdown = time.monotonic() + countdown["seconds"], "killed", None
+            if not select.select([pipe], [], [], max(deadline - time.monotonic(), 0))[0]:
+                os.kill(pid, signal.SIGKILL)
+                heard += pipe.readall()
+                break
+            if not (more := pipe.read(65536)):
+                ending = "killed" if request["failpoint"] else "crashed"
+                break
+            heard += more
+    code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    answer = {"ending": ending if code == -signal.SIGKILL else "crashed", "error": f"exit code {code}", "steps": []}
+    for news in map(json.loads, heard.splitlines()):
+        if "step" in news:
+            answer["steps"].append(news["step"])
+        else:  # the sync had returned, so a kill that came after it does not count
+            answer |= {"error": None} | news
+    return answer | {"seconds": time.monotonic() - started}
+
+
+def main():
+    for module in pkgutil.walk_packages(tidegate.__path__, "tidegate."):
+        if not module.name.startswith(("tidegate.__main__", "tidegate.cli")):
+            importlib.import_module(module.name)
+    for name in ("duckdb", "pyarrow.compute", "pyarrow.csv", "pyarrow.dataset"):
+        importlib.import_module(name)
+    print("ready", flush=True)
+    for line in sys.stdin:
+        print(json.dumps(supervise(json.loads(line))), flush=True)
+
+
+if __name__ == "__main__":
+    main()

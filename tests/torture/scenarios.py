@@ -1,0 +1,40 @@
+"""The ways of loading that the torture run covers. Each line is run into every target."""
+
+from dataclasses import dataclass
+
+TARGETS = ("postgres", "duckdb", "sqlite")
+
+
+@dataclass(frozen=True)
+class Scenario:
+    name: str
+    options: dict  # for `tidegate.sync`
+    updates: bool = True  # whether writers may use an id again, which a cursor on the id cannot see
+
+    @property
+    def appends(self):
+        return self.options.get("mode") == "append"
+
+    @property
+    def deletes(self):
+        return self.options.get("deletes", "ignore" if self.appends or "cursor" in self.options else "apply")
+
+
+# With no look-back, only the list of open transactions stands between a slow writer and a lost row.
+STAMP = {"cursor": "updated_at", "lookback": "0s"}
+
+SCENARIOS = {
+    scenario.name: scenario
+    for scenario in (
+        Scenario("stamp", STAMP),
+        Scenario("stamp-apply", STAMP | {"deletes": "apply"}),
+        Scenario("stamp-append", STAMP | {"mode": "append"}),
+        Scenario("version-mark", {"cursor": "version", "deletes": "mark"}),
+        Scenario("id-append", {"cursor": "id", "mode": "append"}, updates=False),
+        Scenario("xmin", {"track": "xmin"}),
+        Scenario("xmin-mark", {"track": "xmin", "deletes": "mark"}),
+        Scenario("checksum", {"track": "checksum"}),
+        Scenario("checksum-mark", {"track": "checksum", "deletes": "mark"}),
+        Scenario("full", {"track": "full"}),
+    )
+}
