@@ -15,7 +15,7 @@ def loaders():
 
 
 def test_no_change_is_lost_or_doubled_whatever_fails():
-    kills = 2 * len(SCENARIOS) * len(TARGETS)
+    kills = 4 * len(SCENARIOS)
 
     with skipping_if_missing():
         figures = torture(kills, seed=1, minutes=10)
@@ -24,7 +24,7 @@ def test_no_change_is_lost_or_doubled_whatever_fails():
     assert figures.violations == []
     assert figures.kills == kills
     assert (set(figures.kills_of), set(figures.kills_into)) == (set(SCENARIOS), set(TARGETS))
-    assert figures.faults
+    assert figures.retried
 
 
 def overtake_a_slow_writer(trial):

@@ -6,6 +6,7 @@ process imports everything once, and opens no database, so that a fork inherits 
 
 import importlib
 import json
+import logging
 import os
 import pkgutil
 import select
@@ -48,13 +49,18 @@ def load(request, pipe):
         tell(step=step)
         reach(step)
 
+    def notice(record):
+        if "Trying again" in record.getMessage():
+            tell(retried=True)
+
     failpoints.reach = reach
+    logging.getLogger("tidegate").addFilter(notice)
     os.environ["TIDEGATE_FAILPOINT"] = request["failpoint"]
     try:
         for name in request["sabotage"]:
             SABOTAGE[name]()
         tidegate.sync(request["source"], request["target"], **request["options"])
-        tell(ending="ok")
+        tell(ending="ok", error=None)
     except tidegate.Error as error:
         tell(ending="failed", error=f"{error.code}: {error}"[:2000])
     except BaseException:
@@ -91,8 +97,8 @@ def supervise(request):
     for news in map(json.loads, heard.splitlines()):
         if "step" in news:
             answer["steps"].append(news["step"])
-        else:  # the sync had returned, so a kill that came after it does not count
-            answer |= {"error": None} | news
+        else:  # if the sync had returned, a kill that came after it does not count
+            answer |= news
     return answer | {"seconds": time.monotonic() - started}
 
 

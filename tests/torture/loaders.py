@@ -23,6 +23,7 @@ class Ended:
     error: str | None
     steps: list[str]  # the failure points that it reached
     seconds: float
+    retried: bool = False
 
 
 class Loaders:

@@ -8,6 +8,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 TABLE = "items"
+COLUMNS = ("id", "n", "version", "updated_at", "amount", "note")
 SCHEMA = """
 DROP SCHEMA public CASCADE;
 CREATE SCHEMA public;
@@ -86,9 +87,9 @@ class Oracle:
             yield Violation("torn", f"{after.saves} positions were saved, but {after.recorded} runs recorded")
         if after.saves > before.saves:
             self.now()
-            yield from self._judge_rows(began, _by_id(before), _by_id(after))
-            for name in set(began.added) - set(after.columns):
+            for name in {*COLUMNS, *began.added} - set(after.columns):
                 yield Violation("lost", f"the column {name} is missing")
+            yield from self._judge_rows(began, _by_id(before), _by_id(after))
         elif after != before:
             yield Violation("torn", f"the position was not saved, yet {before} became {after}")
         elif ended.ending == "ok" or "committed" in ended.steps:

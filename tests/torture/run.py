@@ -35,6 +35,7 @@ class Figures:
     kills_of: Counter = field(default_factory=Counter)
     faults: Counter = field(default_factory=Counter)
     failures: Counter = field(default_factory=Counter)  # by error code
+    retried: int = 0  # runs that a fault made start again
     episodes: int = 0
     changes: int = 0
     seconds: float = 0
@@ -51,7 +52,7 @@ class Figures:
         return "\n".join(
             [
                 f"{self.kills} kills, {self.episodes} episodes, {self.changes} row changes, {self.seconds:.0f} s",
-                f"runs: {listed(self.runs)}",
+                f"runs: {listed(self.runs)}; {self.retried} had to try again",
                 f"kills by target: {listed(self.kills_into)}",
                 f"kills by scenario: {listed(self.kills_of)}",
                 f"kills by last step: {listed(self.kills_after, ('start', *STEPS))}",
@@ -92,11 +93,14 @@ class Trial:
 
 
 def torture(kills, seed, scenarios=tuple(SCENARIOS), targets=TARGETS, sabotage=(), minutes=60, report=lambda line: 0):
-    """Go on until `kills` loaders were killed at work, spread over all pairs of scenario and target."""
+    """Go on until `kills` loaders were killed at work. Every scenario has a turn before any has a second."""
     started = time.monotonic()
-    pairs = list(itertools.product(scenarios, targets))
-    random.Random(seed).shuffle(pairs)
-    each = max(1, min(KILLS_AN_EPISODE, kills // len(pairs)))
+    pairs = [
+        (name, targets[(seed + turn + place) % len(targets)])
+        for turn in range(len(targets))
+        for place, name in enumerate(scenarios)
+    ]
+    each = max(1, min(KILLS_AN_EPISODE, kills // len(scenarios)))
     with ExitStack() as stack:
         rig = _Rig(stack, seed)
         figures = rig.figures
@@ -197,6 +201,7 @@ class _Episode:
             if fault and (action != "cut" or proxy.cuts):
                 figures.faults[f"{action} ({end})"] += 1
         figures.runs[ended.ending] += 1
+        figures.retried += ended.retried
         step = ended.steps[-1] if ended.steps else "start"
         if ended.ending == "killed":
             figures.kills_after[step] += 1

@@ -29,12 +29,16 @@ SCENARIOS = {
         Scenario("stamp", STAMP),
         Scenario("stamp-apply", STAMP | {"deletes": "apply"}),
         Scenario("stamp-append", STAMP | {"mode": "append"}),
+        Scenario("version-apply", {"cursor": "version", "deletes": "apply"}),
         Scenario("version-mark", {"cursor": "version", "deletes": "mark"}),
         Scenario("id-append", {"cursor": "id", "mode": "append"}, updates=False),
         Scenario("xmin", {"track": "xmin"}),
         Scenario("xmin-mark", {"track": "xmin", "deletes": "mark"}),
+        Scenario("xmin-append", {"track": "xmin", "mode": "append"}),
         Scenario("checksum", {"track": "checksum"}),
         Scenario("checksum-mark", {"track": "checksum", "deletes": "mark"}),
+        Scenario("checksum-append", {"track": "checksum", "mode": "append"}),
         Scenario("full", {"track": "full"}),
+        Scenario("replace", {"mode": "replace"}),
     )
 }
