@@ -59,7 +59,8 @@ class VersionMark:
     written: Filter = EVERYTHING
     attached: Filter = NOTHING  # rows that joined the table with no write, as in a new partition
     lost: str | None = None  # why `written` cannot narrow anything
-    rewound: bool = False  # the database itself went back in time, so no cursor can be trusted either
+    rewound: bool = False  # the database went back in time or shows other rows, so no cursor can be trusted either
+    refilled: bool = False  # the table was truncated or rewritten, so written rows may have any cursor value
 
 
 class Snapshot(ABC):

@@ -17,11 +17,12 @@ from tidegate.cursors import Cursor, earlier, is_below, lowest, show
 from tidegate.filters import EVERYTHING, NOTHING, Filter, Ranges, Value, all_of, any_of
 from tidegate.job import Job
 from tidegate.results import Notice
-from tidegate.schema import MOMENTS, NUMBERS, Kind
+from tidegate.schema import MOMENTS, NUMBERS, TIMESTAMPS, Kind
 from tidegate.source import Snapshot, Source, VersionMark
 from tidegate.trackers.floors import Floors
 
 _HOUR = timedelta(hours=1)
+_FLOAT_ERROR = Decimal(2) ** -23  # a float's shortest text may be this much above its value
 _LARGE = 50_000  # rows, from which a second full scan is worth a short wait to avoid
 _PAUSE = 0.1  # seconds; longer than a transaction stays unseen after its clock is fixed
 
@@ -42,9 +43,12 @@ def mark(source: Source, job: Job) -> Callable[[Snapshot], Changes]:
     cursor, table = job.flow.cursor, job.flow.table
     assert cursor
     previous = job.position or {}
-    if previous.get("kind", cursor.kind) != cursor.kind:
+    kinds = {previous.get("kind", cursor.kind), cursor.kind}
+    # Text stamps pass for zoned or plain by their values, and compare alike either way.
+    if len(kinds) > 1 and not (kinds <= TIMESTAMPS and previous.get("native") == table.column(cursor.column).native):
         previous = {"retyped": True}
-    floors, now = Floors.load(previous.get("floors", {}), cursor), source.clock()
+    # What calls for a full read may also have made the old values meaningless, as when the table was replaced.
+    floors, now = Floors.load({} if job.restart else previous.get("floors", {}), cursor), source.clock()
     low = floors.bound
 
     with source.snapshot() as look:
@@ -52,8 +56,8 @@ def mark(source: Source, job: Job) -> Callable[[Snapshot], Changes]:
         if highest is None and low is not None:
             highest = cursor.highest(look, table, _credible(job, cursor, now))
             if cursor.kind in NUMBERS and "kind" in previous:
-                low = None  # the numbers went back, so they may be used again from anywhere
-        is_large = not previous and (not table.has_row_versions or (look.estimate(table) or 0) > _LARGE)
+                low, floors = None, Floors()  # the numbers went back, so they may be used again from anywhere
+        is_large = floors == Floors() and (not table.has_row_versions or (look.estimate(table) or 0) > _LARGE)
 
     # A first mark leaves the bound open. A few more, a moment apart, close it and spare the next run a full scan.
     for attempt in range(3 if is_large and highest is not None else 1):
@@ -61,7 +65,8 @@ def mark(source: Source, job: Job) -> Callable[[Snapshot], Changes]:
         listed = source.open_transactions()
         ceiling = highest
         if source.stamps_early and cursor.kind in MOMENTS:
-            ceiling = floors.highest  # one mark old, for a transaction whose clock is fixed but that is not yet seen
+            # One mark old, for a transaction whose clock is fixed but that is not yet seen.
+            ceiling = lowest(floors.highest, highest)
             if listed.oldest_start:
                 ceiling = lowest(ceiling, _earliest_stamp(job, cursor, listed.oldest_start.astimezone(now.tzinfo)))
         floors = floors.advanced(ceiling, highest, listed)
@@ -69,8 +74,8 @@ def mark(source: Source, job: Job) -> Callable[[Snapshot], Changes]:
         if floors.bound is not None or unsafe:
             break
 
-    versions = source.mark_versions(table, previous.get("versions"))
-    if unsafe:
+    versions = source.mark_versions(table, None if job.flow.options.full_refresh else previous.get("versions"))
+    if unsafe or versions.rewound or versions.refilled:
         low, floors = None, Floors(highest=highest)
     taken = _Mark(job, cursor, previous, low, floors, versions, unsafe, now)
     return lambda snapshot: _read(snapshot, taken)
@@ -95,16 +100,21 @@ def _credible(job: Job, cursor: Cursor, now: datetime) -> Filter:
 def _window_start(taken: _Mark, bound: Value | None) -> Value | None:
     cursor = taken.cursor
     start = earlier(bound, cursor.lookback)
+    if cursor.kind is Kind.FLOAT and isinstance(start, int | Decimal):
+        return start - abs(Decimal(start)) * _FLOAT_ERROR
     if cursor.kind in (Kind.TIMESTAMP, Kind.DATE) and start is not None:
         # Local time repeats an hour when the clocks go back.
-        is_near_change = (
-            isinstance(bound, datetime)
-            and 1 < bound.year < 9999
-            and ((bound - 2 * _HOUR).astimezone().utcoffset() != (bound + 2 * _HOUR).astimezone().utcoffset())
-        )
+        is_near_change = isinstance(bound, datetime) and 1 < bound.year < 9999 and _may_repeat(bound)
         if is_near_change or taken.job.flow.table.has_row_versions:
             return earlier(start, _HOUR)
     return start
+
+
+def _may_repeat(wall: datetime) -> bool:
+    """The writer's zone is unknown. Nearly all go back between Saturday 23:00 and Sunday 04:00; ours is looked up."""
+    is_sunday_night = (wall + _HOUR).weekday() == 6 and (wall + _HOUR).hour < 5
+    before, after = ((wall + hours * _HOUR).astimezone().utcoffset() for hours in (-2, 2))
+    return is_sunday_night or before != after
 
 
 def _span(cursor: Cursor) -> str:
@@ -127,12 +137,21 @@ def _read(snapshot: Snapshot, taken: _Mark) -> Changes:
     rows = any_of(rows, waiting, versions.attached)
 
     position: Position = {"kind": cursor.kind, "floors": taken.floors.dump(), "versions": versions.position}
-    position |= {"end": show(cursor.end), "lookback": _span(cursor)}
+    position |= {
+        "end": show(cursor.end),
+        "lookback": _span(cursor),
+        "native": job.flow.table.column(cursor.column).native,
+    }
+    if versions.position is None:
+        position["parts"] = job.flow.table.parts
     if not has_versions:
         position["window"] = digests.window(_window_start(taken, taken.floors.bound), taken.floors.highest)
 
     reason = f"rows from {show(start)} on" if start is not None else "rows that were not sent yet"
     gap = versions.lost if versions.rewound or (taken.unsafe and has_versions and "kind" in previous) else None
+    known_parts = (previous.get("versions") or previous).get("parts", job.flow.table.parts)
+    if versions.attached == NOTHING and set(job.flow.table.parts) - set(known_parts):
+        gap = "a partition was added, and this role may not ask which rows are new"
     gap = "the cursor's type changed" if "retyped" in previous else gap
     top = _watermark(snapshot, taken, start)
     return Changes(
@@ -151,9 +170,11 @@ def _watermark(snapshot: Snapshot, taken: _Mark, start: Value | None) -> Value |
     floor = taken.floors.highest if taken.floors.highest is not None else start
     loaded = all_of(cursor.is_(">=", cursor.start), cursor.is_("<=", cursor.end))
     top = cursor.highest(snapshot, job.flow.table, all_of(loaded, cursor.is_(">=", floor)))
-    before = (
-        cursor.value(job.state.watermark) if "kind" in taken.previous and not job.flow.options.full_refresh else None
-    )
+    keeps_rows = "kind" in taken.previous and not (job.flow.options.full_refresh or (job.restart and job.is_empty))
+    try:
+        before = cursor.value(job.state.watermark) if keeps_rows else None
+    except ValueError:  # it is a public column, and someone wrote to it
+        before = None
     return before if top is None or (before is not None and is_below(top, before)) else top
 
 

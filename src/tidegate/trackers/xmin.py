@@ -14,7 +14,7 @@ from tidegate.source import Snapshot, Source
 
 def mark(source: Source, job: Job) -> Callable[[Snapshot], Changes]:
     previous, table = job.position or {}, job.flow.table
-    versions = source.mark_versions(table, previous.get("versions"))
+    versions = source.mark_versions(table, None if job.flow.options.full_refresh else previous.get("versions"))
     if versions.position is None:
         raise LoadError(f"--track xmin cannot work, since {versions.lost}. Use --track checksum.", "no_privilege")
     position = {"versions": versions.position}

@@ -8,8 +8,10 @@ from __future__ import annotations
 import time
 from datetime import UTC, datetime
 
+from tidegate.backends.postgres import catalog
 from tidegate.backends.postgres.connection import Connection
 from tidegate.changes import Position
+from tidegate.errors import Transient
 from tidegate.filters import NOTHING, Raw
 from tidegate.schema import Table
 from tidegate.source import OpenTransactions, VersionMark
@@ -17,7 +19,8 @@ from tidegate.source import OpenTransactions, VersionMark
 _OLDEST = """
 SELECT extract(epoch FROM min(least(xact_start, CASE WHEN state = 'active' THEN query_start END)))
 FROM pg_stat_activity
-WHERE datname = current_database() AND pid <> pg_backend_pid() AND backend_type <> 'autovacuum worker'"""
+WHERE datname = current_database() AND pid <> pg_backend_pid()
+  AND backend_type NOT IN ('autovacuum worker', 'walsender')"""
 
 # Every transaction locks its own virtual id from its start, and pg_locks shows that to any role. A snapshot
 # would not list one that has yet to write. A prepared transaction has no process, only a lock on its real id.
@@ -45,6 +48,12 @@ SELECT high, ARRAY(
   WHERE CASE WHEN id & 4294967295 >= 3 THEN pg_xact_status(id::text::xid8) = 'in progress' END)
 FROM (SELECT pg_snapshot_xmin(now)::text::bigint, pg_snapshot_xmax(now)::text::bigint
       FROM pg_current_snapshot() now) bounds(low, high)"""
+
+# The files that hold the table, which TRUNCATE replaces; and what decides which rows a policy lets us see.
+_STORAGE = """
+SELECT (SELECT json_object_agg(oid, relfilenode) FROM pg_class WHERE oid IN ({oids})),
+       (SELECT md5(concat(current_user, string_agg(concat(polcmd, polpermissive, polroles, polqual), '' ORDER BY oid)))
+        FROM pg_policy WHERE polrelid = {oid})"""
 
 _LOW_BITS = 2**32 - 1
 _COMPARABLE = 2**31 - 2**24  # 32-bit ids further apart than about half their range have no order
@@ -102,13 +111,22 @@ def mark_versions(connection: Connection, table: Table, previous: Position | Non
     if not server:
         return denied
     (lifetime, next_id), timeline = server[0], _timeline(connection, on_standby)
+    files, policies = _storage(connection, table)
     lost, rewound = None, False
     if previous is None:
         lost = "no transaction id is stored"
     elif timeline and previous["timeline"] not in (None, timeline):
         lost, rewound = "the source is on a new timeline, after a failover or restore", True
+    elif next_id < previous["next"] and on_standby:
+        raise Transient(
+            "The replica is behind the server that the last run read, so a load would undo changes. Try again when it"
+            " has caught up; if it was restored on purpose, add --full-refresh.",
+            "replica_behind",
+        )
     elif next_id < previous["next"]:
         lost, rewound = "the source's transaction counter went back, as after a crash or restore", True
+    elif previous.get("policies") not in (None, policies):
+        lost, rewound = "row-level security may show rows now that it hid before", True
     elif previous["lifetime"] != lifetime:
         lost = "the source restarted, and may have issued transaction ids again"
     elif next_id - previous["next"] > _COMPARABLE:
@@ -119,11 +137,21 @@ def mark_versions(connection: Connection, table: Table, previous: Position | Non
         return denied
     next_id, pending = found[0]
     position = {"lifetime": lifetime, "timeline": timeline, "next": next_id, "pending": pending, "parts": table.parts}
+    position |= {"files": files, "policies": policies}
+    refilled = any(files.get(oid, file) != file for oid, file in (previous or {}).get("files", {}).items())
     new_parts = sorted(set(table.parts) - set(previous["parts"])) if previous else []
     attached = Raw(f"tableoid IN ({_joined(new_parts)})") if new_parts else NOTHING
     if lost or not table.has_row_versions:
-        return VersionMark(position, attached=attached, lost=lost or "it has no xmin column", rewound=rewound)
-    return VersionMark(position, _written_since(known["next"], known["pending"]), attached)
+        lost = lost or "it has no xmin column"
+        return VersionMark(position, attached=attached, lost=lost, rewound=rewound, refilled=refilled)
+    return VersionMark(position, _written_since(known["next"], known["pending"]), attached, refilled=refilled)
+
+
+def _storage(connection: Connection, table: Table) -> tuple[dict[str, str], str | None]:
+    oid = catalog.oid_of(table)
+    found = connection.query_if_allowed(_STORAGE.format(oid=oid, oids=_joined([int(oid), *table.parts])))
+    files, policies = found[0] if found else (None, "unknown")
+    return files or {}, policies if table.hides_rows else None
 
 
 def _written_since(next_id: int, pending: list[int]) -> Raw:
