@@ -66,9 +66,17 @@ class Transient(LoadError):
     """A failure that a new attempt may not meet: a lost connection, a deadlock."""
 
 
+class Remedied(Transient):
+    """Its cause was removed on the spot, so the next attempt needs no pause and is not one of the user's retries."""
+
+
 class Unreachable(LoadError):
     """No connection could be made. Worth another attempt only if the server answered earlier."""
 
 
 class Blocked(BusyError):
     """A lock was not granted in time. Worth another attempt before the run gives up."""
+
+
+class FileHeld(Blocked):
+    """The lock is on a whole file, so every table in it would wait alike."""

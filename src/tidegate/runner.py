@@ -10,11 +10,13 @@ from functools import cached_property
 from typing import Self, TypeVar
 
 from tidegate.backends import Access, Endpoint
-from tidegate.errors import Blocked, BusyError, Error, LoadError, Transient, Unreachable
+from tidegate.errors import Blocked, BusyError, Error, FileHeld, LoadError, Remedied, Transient, Unreachable
 from tidegate.options import RunOptions
 from tidegate.target import Target
 
 log = logging.getLogger("tidegate")
+
+_MOST_REMEDIES = 6
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -26,13 +28,17 @@ class End:
     def __init__(self, endpoint: Endpoint, access: Access, runner: Runner) -> None:
         self.endpoint, self._access, self._runner = endpoint, access, runner
         self.open: Target | None = None
+        self.silence: str | None = None  # why the last attempt to connect failed
 
     def __call__(self) -> Target:
         self._runner.stop_if_asked()
         if self.open is None:
+            if self.endpoint in self._runner.given_up:
+                raise Unreachable(self._runner.given_up[self.endpoint], "unreachable")
             try:
-                self.open = self.endpoint.connect(self._access, self._runner.options)
+                self.open, self.silence = self.endpoint.connect(self._access, self._runner.options), None
             except Unreachable as error:
+                self.silence = str(error)
                 if self.endpoint in self._runner.answered:  # so it may be restarting
                     raise Transient(str(error), error.code) from error
                 raise
@@ -67,6 +73,9 @@ class Runner:
     def __init__(self, source: Endpoint, target: Endpoint, access: Access, options: RunOptions) -> None:
         self.source, self.target, self.access, self.options = source, target, access, options
         self.answered: set[Endpoint] = set()
+        # What outlasted one table's attempts is not waited for again by each of the other tables.
+        self.given_up: dict[Endpoint, str] = {}
+        self._held_files: set[str] = set()
         self.interrupted: BaseException | None = None
         self._stop = threading.Event()
         self.link = Link(self)
@@ -86,21 +95,29 @@ class Runner:
 
     def attempt(self, link: Link, work: Callable[[], R]) -> R:
         """`work`, tried again with growing pauses while it fails in a way that may pass."""
-        failures = 0
+        failures = remedies = 0
         while True:
             try:
                 return work()
             except Error as error:
                 link.renew()
                 self.stop_if_asked()
+                if isinstance(error, Remedied) and (remedies := remedies + 1) <= _MOST_REMEDIES:
+                    continue
                 # After a lost connection, the server may take a moment to free our own lock.
                 passing = isinstance(error, Transient | Blocked) or (failures and isinstance(error, BusyError))
-                if not passing or failures >= self.options.retries:
+                if not passing or failures >= self.options.retries or str(error) in self._held_files:
+                    self._give_up(link, error)
                     raise
                 pause = min(0.5 * 2**failures, 30) * random.uniform(0.8, 1.2)
                 log.warning("%s Trying again in %.1f s.", str(error).split(". ")[0].rstrip(".") + ".", pause)
                 failures += 1
                 self._stop.wait(pause)
+
+    def _give_up(self, link: Link, error: Error) -> None:
+        self.given_up |= {end.endpoint: str(error) for end in (link.source, link.target) if end.silence == str(error)}
+        if isinstance(error, FileHeld):
+            self._held_files.add(str(error))
 
     def each(self, items: Sequence[T], work: Callable[[Link, T], R], jobs: int) -> list[R]:
         """`work` for each item, in threads, so that this one stays free to take a signal and stop them."""

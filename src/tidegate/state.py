@@ -172,10 +172,11 @@ class StateWriter(StateStore):
 
     def save(self, state: State, details: Details, position: Position | None, load: TableLoad, command: str) -> None:
         """A successful run: the new position and the run's record. Fails if another run saved since `state`."""
-        values = {"status": "ok", "error": None, "error_code": None, "watermark": load.watermark}
+        values: dict[str, Value | str | None] = {"watermark": load.watermark, "version": state.version + 1}
         values |= {"details": details.dump(), "position": json.dumps(position)}
-        success = {"last_success": datetime.now(UTC)} if command == "sync" else {}
-        if not self._write(state, values | success | {"version": state.version + 1}):
+        if command == "sync":  # a backfill or repair must not hide a sync that keeps failing
+            values |= {"status": "ok", "error": None, "error_code": None, "last_success": datetime.now(UTC)}
+        if not self._write(state, values):
             raise BusyError("Another run loaded this table meanwhile, so this one changed nothing. Try again.", "stale")
         self._record(state, load, command)
 
@@ -189,16 +190,18 @@ class StateWriter(StateStore):
         self._write(state, {"position": json.dumps(position), "watermark": watermark, "version": state.version + 1})
 
     def forget(self, state: State) -> None:
+        self._restore_runs()
         for table in (self._state, self._runs):
             self._session.execute(f"DELETE FROM {table} WHERE {self._equal(_whose(state))}")
 
     def _write(self, state: State, values: Mapping[str, Value | str | None]) -> bool:
         whose = self._equal(_whose(state))
+        changes = f"{self._equal(values, ', ')}, runs = runs + 1, format_version = {FORMAT}"
+        # Even a first load may find a row: another run's failure makes one, and leaves the version at 0.
+        if self._session.execute(f"UPDATE {self._state} SET {changes} WHERE {whose} AND version = {state.version}"):
+            return True
         if state.runs:
-            changes = f"{self._equal(values, ', ')}, runs = runs + 1, format_version = {FORMAT}"
-            return bool(
-                self._session.execute(f"UPDATE {self._state} SET {changes} WHERE {whose} AND version = {state.version}")
-            )
+            return False
         row = {**_whose(state), "version": 0, "runs": 1, "format_version": FORMAT, **values}
         return bool(self._insert(self._state, row, f"WHERE NOT EXISTS (SELECT 1 FROM {self._state} WHERE {whose})"))
 
@@ -206,7 +209,13 @@ class StateWriter(StateStore):
         values = ", ".join(map(self._literal, row.values()))
         return self._session.execute(f"INSERT INTO {table} ({listed(row)}) SELECT {values} {condition}")
 
+    def _restore_runs(self) -> None:
+        """The runs are only a record, so users may drop their table."""
+        if self._session.describe(self._names[1]) is None:
+            self.create()
+
     def _record(self, state: State, load: TableLoad, command: str) -> None:
+        self._restore_runs()
         whose = self._equal(_whose(state))
         number = self._session.query(f"SELECT coalesce(max(run), 0) + 1 FROM {self._runs} WHERE {whose}")[0][0]
         report = asdict(load)

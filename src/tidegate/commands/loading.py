@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from tidegate import engine
 from tidegate.commands.outcome import Outcome, failed
-from tidegate.errors import BusyError, Error, LoadError, Refusal, UsageError
+from tidegate.errors import BusyError, Error, FileHeld, LoadError, Refusal, UsageError
 from tidegate.flow import Flow, resolve
 from tidegate.options import TableOptions
 from tidegate.progress import Progress
@@ -102,7 +102,7 @@ def _learn(needs: dict[str, Need], misfit: Misfit) -> bool:
     known = needs.get(misfit.column)
     wider = misfit.need.merged(known or misfit.need)
     needs[misfit.column] = wider.merged(NEEDS_TEXT) if wider == known else wider
-    return not (known and known.text) and "\\x00" not in misfit.shown
+    return not (known and known.text) and not misfit.is_hopeless
 
 
 def record_failure(
@@ -111,7 +111,8 @@ def record_failure(
     """Note the failure in the target, if it can be reached. A mistake in the command leaves no trace there."""
     load, _ = failed(TableLoad, request.into.shown(default_schema), error)
     load = replace(load, seconds=round(seconds, 3))
-    if (isinstance(error, BusyError) and error.code != "locked") or not runner.target.exists or runner.access == "read":
+    is_overlap = isinstance(error, FileHeld) or (isinstance(error, BusyError) and error.code != "locked")
+    if is_overlap or not runner.target.exists or runner.access == "read":
         return load, error
     with suppress(Error), link.target().transaction() as transaction:
         store = StateWriter(transaction, state_schema(runner, link.target()))

@@ -13,7 +13,7 @@ import duckdb
 
 from tidegate.backends import Access
 from tidegate.changes import BATCH_BYTES, Batches
-from tidegate.errors import BusyError, Error, LoadError, Transient
+from tidegate.errors import BusyError, Error, LoadError, Remedied, Transient
 from tidegate.source import Row
 
 if TYPE_CHECKING:
@@ -69,6 +69,11 @@ class Connection:
             yield
         except (duckdb.Error, OSError) as error:
             raise self._translate(error) from error
+        except RuntimeError as error:
+            if str(error) != "Query interrupted":
+                raise
+            self.interrupt()
+            raise KeyboardInterrupt from None  # the driver hides what the signal's handler raised
 
     def _translate(self, error: Exception) -> Error:
         cause = str(error).partition("\n\n")[0].rstrip(".")
@@ -87,7 +92,7 @@ class Connection:
             return LoadError(f"{said} Check the permissions of the file and its folder.", "no_privilege")
         if "Out of Memory" in cause or "failed to pin block" in cause or "could not allocate block" in cause:
             needs_more = not self.shared and self._memory_mb < _MOST_MEMORY_MB
-            return (_NeedsMemory if needs_more else LoadError)(said, "out_of_memory")
+            return (Remedied if needs_more else LoadError)(said, "out_of_memory")
         if isinstance(error, duckdb.TransactionException) and "onflict" in cause:
             return Transient(f"{said} Run again.", "conflict")
         return LoadError(said, "database_error")
@@ -110,7 +115,7 @@ class Connection:
         except BaseException as error:
             with suppress(Error):
                 self.execute("ROLLBACK")
-            if isinstance(error, _NeedsMemory):
+            if isinstance(error, Remedied):
                 self._memory_mb *= 4
                 self.execute(f"SET memory_limit = '{self._memory_mb}MB'")
             raise
@@ -159,7 +164,3 @@ class Connection:
     def close(self) -> None:
         with suppress(duckdb.Error):  # all that was committed is in the log, even if the checkpoint fails
             self._driver.close()
-
-
-class _NeedsMemory(Transient):
-    pass

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 
 from tidegate.backends import Access
 from tidegate.backends.duckdb.connection import Connection
@@ -21,14 +23,21 @@ from tidegate.target import Target
 _locks: dict[tuple[str, str], threading.Lock] = {}
 
 
+def _is_unfinished(path: str) -> bool:
+    """Whether mktemp, a kill or a full disk left a file short of its three headers. DuckDB will not open it."""
+    return os.path.isfile(path) and os.path.getsize(path) in (0, 4096, 8192) and not os.path.exists(f"{path}.wal")
+
+
 class DuckDB(Target):
     dialect: DuckDBDialect
     default_schema = "main"
 
     def __init__(self, path: str, access: Access, options: RunOptions) -> None:
         self._path = os.path.realpath(path)
-        if access == "write" and os.path.isfile(path) and not os.path.getsize(path):
-            os.remove(self._path)  # as a killed run, or mktemp, leaves it; DuckDB will not open an empty file
+        if access == "write" and _is_unfinished(self._path):
+            time.sleep(0.5)  # another run may be making it just now
+            if _is_unfinished(self._path):
+                Path(self._path).unlink(missing_ok=True)
         self._connection = Connection(self._path, access)
         self.dialect = DuckDBDialect(self._connection.query("SELECT current_database()")[0][0])
 

@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import psycopg
+from psycopg import pq
 from psycopg.conninfo import conninfo_to_dict
 
 from tidegate.errors import Blocked, Error, LoadError, Transient, Unreachable, UsageError, mask
@@ -27,8 +28,13 @@ _SETTINGS = (
     "SET LOCAL TimeZone = 'UTC'; SET LOCAL DateStyle = 'ISO, YMD'; SET LOCAL IntervalStyle = 'iso_8601';"
     " SET LOCAL extra_float_digits = 3; SET LOCAL bytea_output = 'hex'; SET LOCAL jit = off;"
     " SET LOCAL statement_timeout = 0; SET LOCAL idle_in_transaction_session_timeout = 0;"
-    " SET LOCAL lock_timeout = '5s'"
+    " SET LOCAL lock_timeout = '5s';"
+    # With no idle time-out, these are what frees our locks on the server if this machine dies.
+    " SET LOCAL tcp_keepalives_idle = 30; SET LOCAL tcp_keepalives_interval = 10; SET LOCAL tcp_keepalives_count = 6"
 )
+# Statements that are sent together share a transaction, so these hold for the one that follows them.
+_ALONE = "SET LOCAL statement_timeout = 0; SET LOCAL lock_timeout = '5s'; "
+_PASSING = re.compile("the database system is|too many c|remaining connection slots|closed the connection")
 _FIXES = {
     "42501": ("no_privilege", "Grant the role that privilege: SELECT in a source; CREATE and TEMPORARY in a target."),
     "53100": ("disk_full", "Free some space on the server's disk, then run again."),
@@ -60,7 +66,9 @@ def _parameters(url: str, timeout: float) -> dict[str, str]:
 def _connect_error(url: str, error: psycopg.Error) -> Error:
     cause = str(error).strip().splitlines()[0].rpartition("failed: ")[2].replace("FATAL:  ", "").rstrip(".")
     start = f"Cannot connect to {mask(url)}: {cause}."
-    if "password" in cause or "authentication" in cause or "role" in cause or "pg_hba" in cause:
+    if _PASSING.search(cause):
+        return Transient(f"{start} Try again when the server takes connections.", "unreachable")
+    if re.search("password|authentication|role|pg_hba", re.sub('"[^"]*"', "", cause)):
         return LoadError(f"{start} Check the user and password (in the URL, PGPASSWORD or ~/.pgpass).", "login_failed")
     if "does not exist" in cause:
         return LoadError(f"{start} Check the database's name in the URL.", "no_such_database")
@@ -75,7 +83,7 @@ class Connection:
             self.driver = self._connect()
         except psycopg.Error as error:
             raise _connect_error(url, error) from None
-        self._backend: int | None = None
+        self._backend = self._first_backend = self.driver.info.backend_pid  # a pooler has another for each transaction
         self._waiting_since: float | None = None
         self._cut_because: Error | None = None
         self._closed = threading.Event()
@@ -93,6 +101,8 @@ class Connection:
         try:
             yield
         except psycopg.Error as error:
+            if isinstance(error.__context__, KeyboardInterrupt):  # the driver failed while it cancelled the statement
+                raise error.__context__ from None
             raise self._translate(error) from error
         finally:
             self._waiting_since = None
@@ -103,7 +113,8 @@ class Connection:
     def _run(self, sql: str) -> psycopg.Cursor[Row]:
         log.debug("%s", sql)
         with self.waiting():
-            cursor = self.driver.execute(sql.encode())
+            is_alone = self.driver.pgconn.transaction_status == pq.TransactionStatus.IDLE
+            cursor = self.driver.execute((_ALONE + sql if is_alone and not sql.startswith("BEGIN") else sql).encode())
             while cursor.nextset():
                 pass
             return cursor
@@ -142,7 +153,7 @@ class Connection:
                 self.execute("ROLLBACK")
             raise
         finally:
-            self._backend = None
+            self._backend = self._first_backend
 
     def _translate(self, error: psycopg.Error) -> Error:
         if self._cut_because:
@@ -158,6 +169,8 @@ class Connection:
         if state == "55P03":
             fix = "Another session holds a lock on the table (see pg_stat_activity); try again when it has ended."
             return Blocked(f"{said}. {fix}", "locked")
+        if state == "57P05":
+            return Transient(f"{said}. Raise the role's idle_session_timeout, or set it to 0.", "connection_lost")
         if state[:2] == "08" or state[:3] == "57P" or (not state and isinstance(error, psycopg.OperationalError)):
             return Transient(f"The connection was lost: {said}. Check the server and the network.", "connection_lost")
         code, fix = _FIXES.get(state, ("database_error", ""))

@@ -7,6 +7,7 @@ import selectors
 import time
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import psycopg
@@ -166,7 +167,7 @@ def as_csv(batches: Iterator[pa.RecordBatch], columns: Sequence[Column]) -> Gene
 
     for batch in batches:
         arrays = [
-            text.mapped(values, _array_literal) if column.type.item else values
+            text.mapped(values, partial(_array_literal, column.native)) if column.type.item else values
             for values, column in zip(batch.columns, columns, strict=True)
         ]
         sink = pa.BufferOutputStream()
@@ -175,10 +176,12 @@ def as_csv(batches: Iterator[pa.RecordBatch], columns: Sequence[Column]) -> Gene
         yield sink.getvalue()
 
 
-def _array_literal(value: str) -> str:
+def _array_literal(native: str, value: str) -> str:
+    delimiter = ";" if native == "box[]" else ","
+
     def literal(item: Any) -> str:
         if isinstance(item, list):
-            return "{" + ",".join(map(literal, item)) + "}"
+            return "{" + delimiter.join(map(literal, item)) + "}"
         return "NULL" if item is None else '"' + str(item).replace("\\", "\\\\").replace('"', '\\"') + '"'
 
     return value if re.match(r"\[-?\d+:", value) else literal(text.parse_list(value))

@@ -86,9 +86,14 @@ class Postgres(Target):
         durable = (
             "SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'"
         )
+        # A killed run's statement would otherwise run to its end, and hold the table. Windows cannot check.
+        watchful = (
+            "SELECT set_config('client_connection_check_interval', '1s', true)"
+            " WHERE current_setting('server_version_num')::int >= 140000 AND version() ~ 'linux'"
+        )
         with self._connection.transaction(
             "ISOLATION LEVEL READ COMMITTED",
-            f"SET LOCAL work_mem = '64MB'; SET LOCAL random_page_cost = 1.1; {durable}; ",
+            f"SET LOCAL work_mem = '64MB'; SET LOCAL random_page_cost = 1.1; {durable}; {watchful}; ",
         ):
             yield PostgresSession(self._connection)
 

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import logging
 import sqlite3
+import threading
 from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from tidegate.backends import Access
 from tidegate.backends.sqlite import functions
 from tidegate.changes import BATCH_BYTES
-from tidegate.errors import Blocked, Error, LoadError
+from tidegate.errors import Error, FileHeld, LoadError
 from tidegate.source import Row
 
 log = logging.getLogger("tidegate.sql")
 
 _LOCK_WAIT_SECONDS = 2
+_STEPS_BETWEEN_SIGNALS = 1_000_000  # Python handles a signal only while it runs Python code
 
 
 class Connection:
@@ -33,6 +35,7 @@ class Connection:
                 uri, _LOCK_WAIT_SECONDS, isolation_level=None, check_same_thread=False, uri=True
             )
         functions.register(self.driver)
+        self.driver.set_progress_handler(lambda: None, _STEPS_BETWEEN_SIGNALS)
         self.execute("PRAGMA query_only = ON" if access == "read" else "PRAGMA legacy_alter_table = ON")
 
     @contextmanager
@@ -40,12 +43,14 @@ class Connection:
         try:
             yield
         except sqlite3.Error as error:
+            if str(error) == "interrupted" and threading.current_thread() is threading.main_thread():
+                raise KeyboardInterrupt from None  # the driver swallows what the signal's handler raised
             raise self._translate(error) from error
 
     def _translate(self, error: sqlite3.Error) -> Error:
         name, said = getattr(error, "sqlite_errorname", "").removeprefix("SQLITE_"), f"{self._path}: {error}."
         if name.startswith(("BUSY", "LOCKED")):
-            return Blocked(f"{said} Another run or reader holds it; try again when that has ended.", "locked")
+            return FileHeld(f"{said} Another run or reader holds it; try again when that has ended.", "locked")
         if name == "INTERRUPT":
             return LoadError("Interrupted.", "interrupted")
         if name in ("FULL", "IOERR_WRITE"):
@@ -84,9 +89,20 @@ class Connection:
     def transaction(self, mode: str) -> Iterator[None]:
         self.execute(f"BEGIN {mode}")
         try:
-            yield
+            with self._without_waiting() if mode == "IMMEDIATE" else nullcontext():
+                yield
             self.execute("COMMIT")
         except BaseException:
             with suppress(Error):
                 self.execute("ROLLBACK")
             raise
+
+    @contextmanager
+    def _without_waiting(self) -> Iterator[None]:
+        """With a reader in the file, each page that spills from the cache would wait. Refused, it stays cached."""
+        self.execute("PRAGMA busy_timeout = 0")
+        try:
+            yield
+        finally:
+            with suppress(Error):
+                self.execute(f"PRAGMA busy_timeout = {_LOCK_WAIT_SECONDS * 1000}")
