@@ -67,6 +67,10 @@ class Dialect(ABC):
         """A pattern for the values that a column of this type cannot hold here, though the type can elsewhere."""
         return None
 
+    def unaltered(self, column: Column) -> str | None:
+        """A pattern for all that the column keeps as it is, if it would cut or pad more than its `Type` says."""
+        return None
+
     # Comparing
 
     def equal(self, left: str, right: str) -> str:

@@ -9,10 +9,10 @@ from tidegate.dialect import Dialect
 from tidegate.errors import LoadError, Refusal
 from tidegate.flow import Flow
 from tidegate.results import SchemaChange
-from tidegate.schema import INSTANT, TEXT, Column, Kind, Table
+from tidegate.schema import INSTANT, TEXT, Column, Kind, Table, Type
 from tidegate.source import Snapshot
 from tidegate.state import LoadedColumn
-from tidegate.values import Need
+from tidegate.values import MOST_DIGITS, Need
 
 DELETED_AT = "_deleted_at"
 
@@ -79,7 +79,7 @@ def plan_layout(
     _check_names(flow, target.dialect)
     policy = flow.options.on_schema_change
     saved = {column.name: column for column in loaded}
-    present = {target.dialect.fold(column.name): column for column in existing.columns} if existing else {}
+    present = {target.dialect.fold(column.name): _as_kept(column) for column in existing.columns} if existing else {}
     columns = []
     for source in flow.table.columns:
         before = present.get(target.dialect.fold(source.name))
@@ -115,6 +115,26 @@ def plan_layout(
     return Layout(tuple(columns), tuple(own), tuple(changes))
 
 
+def _as_kept(column: Column) -> Column:
+    """A target's column may have a type of that database's own making, such as an enum."""
+    return replace(column, native=column.local or column.native)
+
+
+def _covering(old: Type, new: Type) -> Type | None:
+    """A decimal that holds the values of both, if every database has one."""
+    if old.kind is not Kind.DECIMAL or old.size is None or new.size is None:
+        return None
+    scale = max(old.scale or 0, new.scale or 0)
+    size = scale + max(old.size - (old.scale or 0), new.size - (new.scale or 0))
+    return Type(Kind.DECIMAL, size, scale) if size <= MOST_DIGITS else None
+
+
+def _keeps_values(saved: LoadedColumn, declared: Type) -> bool:
+    """Whether the source's change of type left the text of every value as it was loaded."""
+    respelled = (declared.item or declared).kind in (Kind.FLOAT, Kind.INTERVAL, Kind.JSON, Kind.OTHER)
+    return declared.holds(saved.type) and not respelled and not (saved.widened and saved.type == TEXT)
+
+
 def _map(
     flow: Flow, target: Snapshot, source: Column, saved: LoadedColumn | None, before: Column | None, need: Need | None
 ) -> Mapped:
@@ -129,7 +149,7 @@ def _map(
 
     named = dict(flow.options.type).get(name)
     if named:
-        wanted = target.column_of_type(name, named)
+        wanted = _as_kept(target.column_of_type(name, named))
     elif flow.origin.engine == target.dialect.title and not widened:
         wanted = Column(name, type, source.native)
     else:
@@ -140,9 +160,7 @@ def _map(
         return Mapped(read, before if before and keep else wanted, before, record)
 
     stale = not set(saved.lineage) <= set(source.lineage)
-    stale |= redeclared and not (
-        type.holds(saved.type) or (saved.type.kind is type.kind is Kind.DECIMAL and saved.widened)
-    )
+    stale |= redeclared and not _keeps_values(saved, declared)
     stale |= type == TEXT and saved.type.kind is not Kind.TEXT and widened
     is_ours = before.native == saved.target_native
     follow = wanted.native != saved.target_native and (
@@ -155,6 +173,8 @@ def _map(
         kept = wanted
     elif not follow or (narrowed and before.type.holds(wanted.type)):
         kept = before
+    elif narrowed and (covering := _covering(before.type, wanted.type)):
+        kept = target.dialect.column(name, covering)
     else:
         kept = wanted
     mapped = Mapped(read, kept, before, record, stale=stale)

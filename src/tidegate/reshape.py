@@ -60,8 +60,8 @@ def _check_conversion(target: Transaction, job: Job, table: Table, column: Mappe
                 fit_batch(batch, [old], [new], target.dialect)
     except Misfit as misfit:
         if (
-            new.type.kind is Kind.DECIMAL
-            and column.source.type.size is None
+            (new.type.item or new.type).kind is Kind.DECIMAL
+            and (column.source.type.item or column.source.type).size is None
             and not dict(job.flow.options.type).get(old.name)
         ):
             raise  # the digits are our own choice, so choose again

@@ -86,6 +86,7 @@ class Column:
     nullable: bool = True
     # If one of these tokens goes, the values may have changed with no write: say, an enum label was renamed.
     lineage: tuple[str, ...] = ()
+    local: str = ""  # the type's real name, where only this one database has it and so `native` is text
 
 
 @dataclass(frozen=True, order=True)

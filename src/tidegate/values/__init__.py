@@ -38,6 +38,8 @@ class Need:
         return Need(max(self.whole, other.whole), max(self.fraction, other.fraction), self.text or other.text)
 
     def type_for(self, declared: Type) -> Type:
+        if declared.item and (item := self.type_for(declared.item)) != TEXT:
+            return replace(declared, item=item)
         if self.text or declared.kind is not Kind.DECIMAL:
             return TEXT
         scale = max(self.fraction, min(DEFAULT_SCALE, MOST_DIGITS - self.whole))
@@ -64,3 +66,4 @@ class Misfit(LoadError):
         self.column = column
         self.shown = shown
         self.need = need
+        self.is_hopeless = "\0" in value  # no wider column would help

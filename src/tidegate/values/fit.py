@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from decimal import Decimal, InvalidOperation
+from typing import Any
 
 import pyarrow as pa
 
@@ -35,9 +36,16 @@ def fit_batch(
                 is_number = source.type.kind is Kind.DECIMAL and source.type.size and text.is_plain_number(value)
                 raise _Unfit(value, Need() if is_number else NEEDS_TEXT)
             arrays.append(_fit(values, source.type, target.type, dialect))
+            if source.native != target.native and (pattern := dialect.unaltered(target)):
+                _require(_items(arrays[-1])[1] if target.type.item else arrays[-1], pattern)
         except _Unfit as unfit:
             raise Misfit(source.name, unfit.value, target.native, unfit.need) from None
     return pa.RecordBatch.from_arrays(arrays, names=[f"c{number}" for number in range(len(arrays))])
+
+
+def fit_value(value: str, source: Type, target: Type) -> str:
+    """One value that is known to fit, as the target type spells it."""
+    return str(_convert(pa.array([value]), source, target)[0].as_py())
 
 
 def _fit(values: pa.Array, source: Type, target: Type, dialect: Dialect) -> pa.Array:
@@ -76,18 +84,23 @@ def _each(values: pa.Array, convert: Callable[[str], str | None]) -> pa.Array:
     return text.mapped(values, checked)
 
 
-def _fit_items(values: pa.Array, source: Type, item: Type, dialect: Dialect) -> pa.Array:
-    if source.item and item.holds(source.item) and not dialect.unfit(item):
-        return values
+def _items(values: pa.Array) -> tuple[list[list[Any] | None], pa.Array]:
+    """Each value as a list, and the items of them all."""
     try:
         lists = [None if value is None else text.parse_list(value) for value in values.to_pylist()]
     except ValueError as problem:
         raise _Unfit(str(problem.args[0])) from None
-    flat = pa.array([one for items in lists if items for one in text.flatten(items)], pa.string())
+    return lists, pa.array([one for items in lists if items for one in text.flatten(items)], pa.string())
+
+
+def _fit_items(values: pa.Array, source: Type, item: Type, dialect: Dialect) -> pa.Array:
+    if source.item and item.holds(source.item) and not dialect.unfit(item):
+        return values
+    lists, flat = _items(values)
     try:
         fitted = iter(_fit(flat, source.item or Type(Kind.TEXT), item, dialect).to_pylist())
     except _Unfit as unfit:
-        raise _Unfit(unfit.value) from None
+        raise _Unfit(unfit.value, unfit.need if source.item else NEEDS_TEXT) from None
     return pa.array([None if items is None else text.dump_list(items, fitted, item) for items in lists], pa.string())
 
 
@@ -150,7 +163,7 @@ def _to_decimal(values: pa.Array, target: Type) -> pa.Array:
     if target.size is None:
         return values
     scale = target.scale or 0
-    whole = rf"\d{{1,{target.size - scale}}}" if target.size > scale else "0"
+    whole = rf"\d{{1,{min(target.size - scale, 1000)}}}" if target.size > scale else "0"
     found = text.first_not_matching(values, rf"^(-?{whole}(\.\d{{0,{scale}}}0*)?|NaN)$")
     if found is None:
         return values

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Sequence
 
+from tidegate.backends.brackets import bracketed, named
 from tidegate.dialect import Dialect, ascii_lower, quote
-from tidegate.schema import MOMENTS, TEXT, Column, Kind, TableName, Type
+from tidegate.schema import MOMENTS, NUMBERS, TEXT, Column, Kind, TableName, Type
 from tidegate.values import DEFAULT_SCALE, MOST_DIGITS
 
 # The first name of each type is the one that a target column gets.
@@ -17,6 +19,7 @@ _TYPES = {
     **dict.fromkeys(["BIGINT", "UINTEGER"], Type(Kind.INT, 64)),
     "UBIGINT": Type(Kind.DECIMAL, 20, 0),
     **dict.fromkeys(["HUGEINT", "UHUGEINT"], Type(Kind.DECIMAL, 39, 0)),
+    "BIGNUM": Type(Kind.DECIMAL, None, 0),
     "FLOAT": Type(Kind.FLOAT, 32),
     "DOUBLE": Type(Kind.FLOAT, 64),
     "VARCHAR": TEXT,
@@ -114,7 +117,52 @@ class DuckDBDialect(Dialect):
             return f"CASE WHEN {early} THEN replace({plain}, ' (BC)', '') || ' BC' ELSE {plain} END"
         if kind is Kind.INTERVAL:
             return _iso_interval(value)
-        return f"CAST(to_json({value}) AS VARCHAR)" if kind is Kind.JSON and column.native != "JSON" else plain
+        if kind is Kind.JSON and column.native != "JSON":
+            return f"CASE WHEN {value} IS NOT NULL THEN {self._document(value, column.native, 0)} END"
+        return plain
+
+    def _document(self, value: str, native: str, depth: int) -> str:
+        """A nested value as JSON. Not by `to_json`, which rounds the numbers in JSON and VARIANT members."""
+        item, (sort, members, _) = f"item{depth}", bracketed(native)
+
+        def inner(value: str, native: str) -> str:
+            return self._document(value, native, depth + 1)
+
+        def each(items: str, one: str) -> str:
+            return f"coalesce(array_to_string(list_transform({items}, lambda {item}: {one}), ','), '')"
+
+        def field(function: str, name: str, native: str) -> str:
+            label = self.text(json.dumps(name, ensure_ascii=False) + ":")
+            return f"{label} || {inner(f'{function}({value}, {self.text(name)})', native)}"
+
+        if native.endswith("]"):
+            text = f"'[' || {each(value, inner(item, native.rpartition('[')[0]))} || ']'"
+        elif sort == "STRUCT":
+            fields = ", ".join(field("struct_extract", *named(member)) for member in members)
+            text = f"'{{' || concat_ws(',', {fields or 'NULL'}) || '}}'"
+        elif sort == "TUPLE":
+            fields = ", ".join(inner(f"({value})[{place}]", member) for place, member in enumerate(members, 1))
+            text = f"'[' || concat_ws(',', {fields or 'NULL'}) || ']'"
+        elif sort == "UNION":
+            cases = (f"WHEN {self.text(one[0])} THEN {field('union_extract', *one)}" for one in map(named, members))
+            text = f"'{{' || CASE union_tag({value}) {' '.join(cases)} END || '}}'"
+        elif sort == "MAP":
+            key = self.render(f"struct_extract({item}, 'key')", column_of("", members[0]))
+            held = inner(f"struct_extract({item}, 'value')", members[1])
+            entry = f"CAST(to_json({key}) AS VARCHAR) || ':' || {held}"
+            text = f"'{{' || {each(f'map_entries({value})', entry)} || '}}'"
+        else:
+            text = self._scalar_in_document(value, column_of("", native))
+        return f"CASE WHEN {value} IS NULL THEN 'null' ELSE {text} END"
+
+    def _scalar_in_document(self, value: str, column: Column) -> str:
+        if column.type.kind in (Kind.JSON, Kind.BOOL):
+            return f"CAST(CAST({value} AS JSON) AS VARCHAR)"
+        text = self.render(value, column)
+        quoted = f"CAST(to_json({text}) AS VARCHAR)"
+        if column.type.kind is Kind.FLOAT:
+            return f"CASE WHEN isfinite({value}) THEN {text} ELSE {quoted} END"
+        return text if column.type.kind in NUMBERS else quoted
 
     def parse(self, value: str, column: Column, number: int) -> str:
         """The inverse of `render`. A value that does not parse raises an error that carries `number`."""
@@ -133,6 +181,11 @@ class DuckDBDialect(Dialect):
             moved = rf"regexp_replace({value}, '^([\d-]+)(.*) BC$', '\1 (BC)\2')"
             text = f"CASE WHEN suffix({value}, 'C') THEN {moved} ELSE {value} END"
         parsed = _parse_interval(value) if kind is Kind.INTERVAL else f"TRY_CAST({text} AS {column.native})"
+        if kind is Kind.JSON and column.native != "JSON":
+            parsed = f"TRY_CAST(TRY_CAST({text} AS JSON) AS {column.native})"
+        if column.native == "BIGNUM" or (kind in (Kind.JSON, Kind.OTHER) and column.native != "JSON"):
+            # These casts round numbers and drop fields without a word.
+            parsed = f"CASE WHEN {self.render(parsed, column)} = {value} THEN {parsed} END"
         return f"coalesce({parsed}, error('{MISFIT} {number} ' || {value}))"
 
     def unfit(self, type: Type) -> str | None:

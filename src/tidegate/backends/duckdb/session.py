@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing
 from typing import TYPE_CHECKING
 
+from tidegate.backends.brackets import bracketed, named
 from tidegate.backends.duckdb.connection import Connection
 from tidegate.backends.duckdb.dialect import MISFIT, DuckDBDialect, column_of
 from tidegate.changes import Batches, Chunk
 from tidegate.dialect import listed, quote
 from tidegate.errors import LoadError, UsageError
-from tidegate.schema import Column, Table, TableName
+from tidegate.schema import NUMBERS, OWN_PREFIX, Column, Kind, Table, TableName
 from tidegate.source import Row
 from tidegate.streams import read_ahead
 from tidegate.target import Transaction
@@ -69,6 +70,12 @@ class DuckDBSession(Transaction):
         return None if table.is_view else self.count(table)
 
     def native(self, value: str, column: Column) -> str:
+        if column.native.startswith("UNION") and column.native.endswith(")"):
+            # Arrow would turn a NULL member into a NULL union. A struct that leads with the tag casts back.
+            names = [named(member)[0] for member in bracketed(column.native)[1]]
+            members = ", ".join(f"{quote(name)} := union_extract({value}, {self.dialect.text(name)})" for name in names)
+            tag = f"CAST(enum_code(union_tag({value})) AS UTINYINT)"
+            return f"CASE WHEN {value} IS NOT NULL THEN struct_pack({OWN_PREFIX}tag := {tag}, {members}) END"
         # Arrow counts an interval in nanoseconds, which overflow, and has no form at all for some types.
         return f"CAST({value} AS VARCHAR)" if re.search("INTERVAL|ENUM|TIMESTAMPTZ_NS", column.native) else value
 
@@ -113,23 +120,41 @@ class DuckDBSession(Transaction):
         super().create_temporary(name, definition)
         self.temporaries.append(name)
 
-    @contextmanager
-    def _without_indexes(self, table: Table) -> Iterator[None]:
-        """DuckDB will not alter a table that has any."""
-        indexes = self.query(f"SELECT index_name, sql FROM duckdb_indexes() WHERE {self._named(table.name)}")
-        for name, _ in indexes:
-            self.execute(f"DROP INDEX {self.dialect.table(TableName(table.name.schema, name))}")
-        yield
-        for _, sql in indexes:
-            self.execute(sql)
+    def _rebuild(self, table: Table, column: Column, value: str) -> None:
+        """Make the table anew from its own definition, with one type changed. Views find it again by its name."""
+        where, relation, text = self._named(table.name), self.relation(table), self.dialect.text
+        ((sql, comment),) = self.query(f"SELECT sql, comment FROM duckdb_tables() WHERE {where}")
+        columns = self.query(f"SELECT column_name, data_type, comment FROM duckdb_columns() WHERE {where}")
+        afterwards = [
+            *(index for (index,) in self.query(f"SELECT sql FROM duckdb_indexes() WHERE {where}")),
+            *([f"COMMENT ON TABLE {relation} IS {text(comment)}"] if comment else []),
+            *(f"COMMENT ON COLUMN {relation}.{quote(name)} IS {text(said)}" for name, _, said in columns if said),
+        ]
+        _, definitions, _ = bracketed(sql)
+        place = table.names.index(column.name)
+        clauses = named(definitions[place])[1].removeprefix(columns[place][1])
+        definitions[place] = f"{quote(column.name)} {column.native}{clauses}"
+        stored = (name for name, one in zip(table.names, definitions, strict=False) if "GENERATED ALWAYS AS" not in one)
+        outputs = ", ".join(f"{value if name == column.name else quote(name)} AS {quote(name)}" for name in stored)
+        rows = self.temporary(f"AS SELECT {outputs} FROM {relation}")
+        self.execute(f"DROP TABLE {relation}")
+        self.execute(f"CREATE TABLE {relation} ({', '.join(definitions)})")
+        for statement in (f"INSERT INTO {relation} BY NAME FROM {rows}", *afterwards):
+            self.execute(statement)
 
     def converted(self, old: Column, new: Column) -> str:
         if new.type.holds(old.type):
             return super().converted(old, new)
-        return self.dialect.parse(self.dialect.render(quote(old.name), old), new, 0)
+        if old.type.kind is Kind.BOOL and new.type.kind in NUMBERS:
+            return super().converted(old, new)
+        return self.dialect.parse(f"({self.dialect.render(quote(old.name), old)})", new, 0)
 
     def retype(self, table: Table, column: Column, value: str) -> None:
-        with self._without_indexes(table):
+        # DuckDB alters no type under an index or a check, even one that this transaction has dropped.
+        bound = f"SELECT index_count + check_constraint_count FROM duckdb_tables() WHERE {self._named(table.name)}"
+        if self.query(bound)[0][0]:
+            self._rebuild(table, column, value)
+        else:
             self.execute(
                 f"ALTER TABLE {self.relation(table)} ALTER {quote(column.name)} TYPE {column.native} USING {value}"
             )

@@ -12,7 +12,7 @@ from tidegate.source import CursorFacts, Row
 
 _dialect = PostgresDialect()
 # Built-in types that name objects of their own database, or have no binary form: they travel as text.
-_LOCAL = re.compile(r"reg\w+|aclitem|pg_(?!lsn|snapshot)\w+|gtsvector|refcursor|unknown")
+_LOCAL = re.compile(r"reg\w+|aclitem|pg_(?!lsn|snapshot)\w+|gtsvector|refcursor|unknown|int2vector|oidvector")
 
 _TABLES = """
 WITH RECURSIVE family(child, ancestor) AS (
@@ -57,7 +57,9 @@ WITH RECURSIVE step(number, name, required, type, modifier, listed, depth) AS (
   FROM step JOIN pg_type ON pg_type.oid = type WHERE typtype = 'd' OR typinput = 'array_in'::regproc)
 SELECT DISTINCT ON (number) number, name, required, typname, modifier, listed, format_type(type, modifier),
   type < 10000 AND typtype <> 'c', scale(0::money::numeric),
-  ARRAY(SELECT pg_enum.oid || ':' || enumlabel FROM pg_enum WHERE enumtypid = type ORDER BY 1)
+  ARRAY(SELECT pg_enum.oid || ':' || enumlabel FROM pg_enum WHERE enumtypid = type ORDER BY 1),
+  (SELECT string_agg(attnum::text, ',' ORDER BY attnum) FROM pg_attribute
+   WHERE attrelid = typrelid AND attnum > 0 AND NOT attisdropped)
 FROM step JOIN pg_type ON pg_type.oid = type ORDER BY number, depth DESC"""
 
 _CURSOR = """
@@ -65,7 +67,9 @@ SELECT c.relkind, a.atthasdef,
   (SELECT json_agg(json_build_array(tgtype, prosrc || ' ' || replace(encode(tgargs, 'escape'), E'\\\\000', ' ')))
    FROM pg_trigger JOIN pg_proc p ON p.oid = tgfoid WHERE tgrelid = c.oid AND tgenabled IN ('O', 'A')),
   s.seqcache, s.seqincrement,
-  CASE WHEN has_sequence_privilege(s.seqrelid, 'SELECT, USAGE') THEN pg_sequence_last_value(s.seqrelid) END
+  CASE WHEN has_sequence_privilege(s.seqrelid, 'SELECT, USAGE') THEN pg_sequence_last_value(s.seqrelid) END,
+  EXISTS (SELECT FROM pg_class p WHERE p.oid IN ({family})
+          AND (p.relkind = 'f' OR p.oid IN (SELECT srrelid FROM pg_subscription_rel)))
 FROM pg_class c JOIN pg_attribute a ON a.attrelid = c.oid AND a.attname = {column}
 LEFT JOIN pg_sequence s ON s.seqrelid IN (
   SELECT refobjid FROM pg_depend JOIN pg_attrdef d ON d.oid = objid
@@ -115,13 +119,16 @@ def column_of_type(connection: Connection, name: str, oid: int, modifier: int) -
 
 
 def _column(row: Row) -> Column:
-    number, name, required, type_name, modifier, listed, native, built_in, money_scale, labels = row
-    type = type_of(type_name, modifier, money_scale)
+    number, name, required, type_name, modifier, listed, native, built_in, money_scale, labels, fields = row
+    type, local = type_of(type_name, modifier, money_scale), ""
+    # A cast to or from a type that pads or rounds changes values, and so does a composite's new field.
+    form = native if type_name == "bpchar" or _dialect.unaltered(Column(name, type, native)) else fields or ""
     if not built_in or _LOCAL.fullmatch(type_name) or listed > 1:
+        local = native + "[]" * listed if listed <= 1 else ""
         type, native = (TEXT if labels else Type(Kind.OTHER)), "text"
     if listed == 1:
         type, native = Type(Kind.LIST, item=type), f"{native}[]"
-    return Column(name, type, native, not required, (str(number), *labels))
+    return Column(name, type, native, not required, (str(number), f"form {form}", *labels), local)
 
 
 def oid_of(table: Table) -> str:
@@ -129,12 +136,13 @@ def oid_of(table: Table) -> str:
 
 
 def cursor_facts(connection: Connection, table: Table, column: Column) -> CursorFacts:
-    sql = _CURSOR.format(column=_dialect.text(column.name), oid=oid_of(table))
+    family = ", ".join([oid_of(table), *map(str, table.parts)])
+    sql = _CURSOR.format(column=_dialect.text(column.name), oid=oid_of(table), family=family)
     found = connection.query_if_allowed(sql)
     if not found:
         unknown = None if column.type.kind in TIMESTAMPS else "the catalog does not show whether a sequence is cached"
         return CursorFacts(column.type.kind, unordered=unknown)
-    kind, has_default, triggers, cache, increment, last_value = found[0]
+    kind, has_default, triggers, cache, increment, last_value, is_remote = found[0]
     assigns = re.compile(rf'new\."?{re.escape(column.name)}"?\s*:?=|\s{re.escape(column.name)}\s*$', re.IGNORECASE)
     events = 0
     for flags, source in triggers or ():
@@ -144,6 +152,8 @@ def cursor_facts(connection: Connection, table: Table, column: Column) -> Cursor
     unordered = None
     if kind == "m":
         unordered = "a materialized view gains rows when it is refreshed, whatever their stamps"
+    elif is_remote:
+        unordered = "its rows are written on another server, whose open transactions cannot be listed"
     elif cache and cache > 1:
         unordered = f"its sequence has CACHE {cache}, so sessions use values out of order (CACHE 1 avoids that)"
     elif increment and increment < 0:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 from tidegate.dialect import Dialect, listed, quote
-from tidegate.schema import NUMBERS, TEXT, Column, Kind, Type
+from tidegate.schema import MOMENTS, NUMBERS, TEXT, Column, Kind, Type
 
 _SIZED = {
     "int2": Type(Kind.INT, 16),
@@ -36,6 +37,12 @@ _NATIVE = {
     Kind.UUID: "uuid",
     Kind.JSON: "json",  # jsonb would reorder keys and drop repeated ones
 }
+
+# DuckDB's JSON allows NaN, Infinity and a trailing comma, and its calendar is longer at both ends.
+_LAX_JSON = r"""(?s)\x00|^([^"]|"([^"\\]|\\.)*")*((?i:nan|inf)|,\s*[\]}])"""
+_FAR_DATE = r"^(\d{5,}|[5-9]\d{3}|4[89]\d\d|47[2-9]\d|471[4-9])-.* BC$|^58(8\d\d|7[5-9]\d|749)\d\d-"
+# By an interval's last field, which drops all that is finer.
+_INTERVAL_FIELDS = {"year": r"(-?\d+Y)?", "month": "[^DT]*", "day": "[^T]*", "hour": "[^T]*(T.*H)?", "minute": "[^S]*"}
 
 
 def type_of(name: str, modifier: int, money_scale: int) -> Type:
@@ -95,7 +102,19 @@ class PostgresDialect(Dialect):
         return f"CASE WHEN array_dims({value}) ~ '[[](?!1:)' THEN {literal} ELSE CAST(to_json({items}) AS text) END"
 
     def unfit(self, type: Type) -> str | None:
-        return "\0" if type.kind in (Kind.TEXT, Kind.JSON, Kind.OTHER) else None
+        if type.kind in MOMENTS:
+            return _FAR_DATE
+        return {Kind.TEXT: "\0", Kind.OTHER: "\0", Kind.JSON: _LAX_JSON}.get(type.kind)
+
+    def unaltered(self, column: Column) -> str | None:
+        native = column.native.removesuffix("[]")
+        if padded := re.fullmatch(r"character\((\d{1,3})\)", native):
+            return f"(?s:.{{{padded[1]}}})"
+        if rounded := re.fullmatch(r"numeric\(\d+,-(\d+)\)", native):
+            return rf"NaN|(0|-?\d+0{{{rounded[1]}}})(\.0*)?"
+        if native.startswith("interval ") and (fields := _INTERVAL_FIELDS.get(native.rpartition(" ")[2])):
+            return f"PT0S|P{fields}"
+        return {'"char"': "[[:ascii:]]?", "name": "[[:ascii:]]{0,63}|.{0,15}"}.get(native)
 
     def equal_or_null(self, left: str, right: str) -> str:
         # IS NOT DISTINCT FROM can be neither hashed nor sorted. Arrays can, and they match NULL items.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tidegate.backends.postgres import catalog, copy, views
@@ -14,7 +15,7 @@ from tidegate.changes import Batches, Chunk
 from tidegate.dialect import listed, quote
 from tidegate.errors import BusyError, LoadError, Transient, UsageError
 from tidegate.filters import Filter
-from tidegate.schema import Column, Kind, Table, TableName
+from tidegate.schema import NUMBERS, Column, Kind, Table, TableName, Type
 from tidegate.source import Row
 from tidegate.streams import read_ahead
 from tidegate.target import Index, Transaction, index_name
@@ -126,7 +127,13 @@ class PostgresSession(Transaction):
     def converted(self, old: Column, new: Column) -> str:
         if new.type.holds(old.type):
             return super().converted(old, new)
-        return f"CAST(CAST({quote(old.name)} AS text) AS {new.native})"  # most pairs have no direct cast
+        if old.type.kind is Kind.BOOL and new.type.kind in NUMBERS:
+            return f"CAST(CAST({quote(old.name)} AS integer) AS {new.native})"
+        if new.type.kind is Kind.TEXT:
+            return self.native(quote(old.name), Column(old.name, Type(Kind.OTHER), "text"))
+        value = f"CAST({self.dialect.render(quote(old.name), replace(old, type=Type(old.type.kind)))} AS text)"
+        # By way of text, as most pairs have no direct cast. An integer does not read "5.00", though a decimal does.
+        return f"CAST({f'CAST({value} AS numeric)' if new.type.kind is Kind.INT else value} AS {new.native})"
 
     def retype(self, table: Table, column: Column, value: str) -> None:
         with self._altering(table), views.set_aside(self._connection, catalog.oid_of(table), column.name):

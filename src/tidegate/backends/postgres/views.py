@@ -41,6 +41,22 @@ SELECT format('DROP %s %s', sort, name), name,
                 acls(attname, acl), aclexplode(acl))
 FROM views v ORDER BY depth"""
 
+# Policies and triggers that name the column stand in the way too.
+_GUARDS = """
+WITH users AS (
+  SELECT classid, objid FROM pg_depend JOIN pg_attribute ON attrelid = refobjid AND attnum = refobjsubid
+  WHERE refclassid = 'pg_class'::regclass AND refobjid = {table} AND attname = {column})
+SELECT format('DROP POLICY %I ON %s', polname, polrelid::regclass),
+  format('CREATE POLICY %I ON %s AS %s FOR %s TO %s %s %s', polname, polrelid::regclass, permissive, cmd,
+         (SELECT string_agg(quote_ident(role), ', ') FROM unnest(roles) role),
+         'USING (' || qual || ')', 'WITH CHECK (' || with_check || ')')
+FROM pg_policy p JOIN pg_class c ON c.oid = polrelid JOIN pg_namespace n ON n.oid = relnamespace
+JOIN pg_policies ON (schemaname, tablename, policyname) = (nspname, relname, polname)
+WHERE ('pg_policy'::regclass::oid, p.oid) IN (SELECT * FROM users)
+UNION ALL
+SELECT format('DROP TRIGGER %I ON %s', tgname, tgrelid::regclass), pg_get_triggerdef(oid) FROM pg_trigger
+WHERE ('pg_trigger'::regclass::oid, oid) IN (SELECT * FROM users) AND tgenabled = 'O' AND NOT tgisinternal"""
+
 # Default privileges may give a new view grants that the old one did not have.
 _UNASKED_GRANTS = """
 SELECT DISTINCT CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END
@@ -52,7 +68,8 @@ def set_aside(connection: Connection, table_oid: str, column: str) -> Iterator[N
     """Within the block no view depends on the column. Afterwards each is back, with its grants and comments."""
     text = PostgresDialect().text
     views = connection.query(_DEPENDENT.format(table=table_oid, column=text(column)))
-    for drop, *_ in reversed(views):
+    guards = connection.query(_GUARDS.format(table=table_oid, column=text(column)))
+    for drop, *_ in (*guards, *reversed(views)):
         connection.execute(drop)
     yield
     for _, name, create, afterwards in views:
@@ -61,3 +78,5 @@ def set_aside(connection: Connection, table_oid: str, column: str) -> Iterator[N
             connection.execute(f"REVOKE ALL ON {name} FROM {role}")
         for statement in afterwards:
             connection.execute(statement)
+    for _, create in guards:
+        connection.execute(create)

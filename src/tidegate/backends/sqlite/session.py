@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import replace
 from datetime import timedelta
 from hashlib import md5
 from typing import TYPE_CHECKING
 
+from tidegate.backends.brackets import bracketed, named
 from tidegate.backends.sqlite import functions, values
 from tidegate.backends.sqlite.connection import Connection
 from tidegate.backends.sqlite.dialect import SQLiteDialect, declared_type
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 _DECLARATION = re.compile(r"[A-Za-z_][\w ]*(\( ?\d+ ?(, ?\d+ ?)?\))?")
+_COMMENTS = re.compile(r"^(\s|--[^\n]*|/\*.*?\*/)*", re.DOTALL)
 _CONSTRAINT = re.compile(r"\b(ANY|AS|CHECK|COLLATE|CONSTRAINT|DEFAULT|NOT|NULL|PRIMARY|REFERENCES|UNIQUE)\b", re.I)
 
 
@@ -97,6 +98,9 @@ class SQLiteSession(Transaction):
             return None if found is None else str(found)
         return str(functions.EPOCH + timedelta(microseconds=found))
 
+    def estimate(self, table: Table) -> int | None:
+        return None if table.is_view else self.count(table)
+
     def batches(self, sql: str, columns: Sequence[Column]) -> Batches:
         with closing(self._connection.stream(sql)) as lists:
             for rows in lists:
@@ -154,7 +158,13 @@ class SQLiteSession(Transaction):
     def drop_index(self, table: Table, index: Index) -> None:
         self.execute(f"DROP INDEX IF EXISTS {quote(index_name(table.name))}")
         if index.primary and index.columns in table.keys:
-            self._rebuild(replace(table, keys=()), {})
+            _, definitions, options = bracketed(self._definition(table))
+            kept = [one for one in definitions if not one.upper().startswith("PRIMARY KEY")]
+            if kept == definitions:
+                raise LoadError(
+                    "The target table has a primary key of its own. Drop it, then run again.", "key_changed"
+                )
+            self._rebuild(table, f"({', '.join(kept)}){options}", {})
 
     def converted(self, old: Column, new: Column) -> str:
         if old.type == new.type:
@@ -163,31 +173,35 @@ class SQLiteSession(Transaction):
         return f"tidegate_convert({quote(old.name)})"
 
     def retype(self, table: Table, column: Column, value: str) -> None:
-        columns = tuple(column if old.name == column.name else old for old in table.columns)
-        self._rebuild(replace(table, columns=columns), {column.name: value})
-
-    def _rebuild(self, table: Table, changed: Mapping[str, str]) -> None:
-        """SQLite alters neither a type nor a key, so the table is made anew. Views find it again by its name."""
-        name, relation = self._name(table.name), self.relation(table)
-        ((sql,),) = self.query(f"SELECT sql FROM sqlite_master WHERE type = 'table' AND name = {name} COLLATE NOCASE")
-        clause = re.search(
-            r"\b(AS|AUTOINCREMENT|CHECK|COLLATE|DEFAULT|NOT NULL|REFERENCES|STRICT|UNIQUE|WITHOUT)\b",
-            re.sub(r'"[^"]*"', "", sql).upper(),
-        )
-        if clause:
+        _, definitions, options = bracketed(self._definition(table))
+        place, declared = table.names.index(column.name), table.column(column.name).native
+        name, rest = named(_COMMENTS.sub("", definitions[place]))
+        if name.strip("`[]") != column.name or not rest.upper().startswith(declared.upper()):
             raise LoadError(
-                f"SQLite can change {', '.join(map(quote, changed)) or 'the key'} only by making the table anew, which"
-                f" would lose its {clause[0]} clause. Change it yourself, then run again.",
+                f'Column "{column.name}" must become {column.native}, and its definition is not one that tidegate can'
+                " rewrite. Change it yourself, then run again.",
                 "schema_change",
             )
+        definitions[place] = f"{quote(column.name)} {column.native} {rest[len(declared) :]}"
+        self._rebuild(table, f"({', '.join(definitions)}){options}", {column.name: value})
+
+    def _definition(self, table: Table) -> str:
+        name = self._name(table.name)
+        return str(
+            self.query(f"SELECT sql FROM sqlite_master WHERE type = 'table' AND name = {name} COLLATE NOCASE")[0][0]
+        )
+
+    def _rebuild(self, table: Table, definition: str, changed: Mapping[str, str]) -> None:
+        """SQLite alters neither a type nor a key, so the table is made anew. Views find it again by its name."""
+        name, relation = self._name(table.name), self.relation(table)
         extras = self.query(
             f"SELECT sql FROM sqlite_master WHERE tbl_name = {name} COLLATE NOCASE AND type <> 'table' AND sql NOT NULL"
         )
-        primary = self.query(f"SELECT name FROM pragma_table_info({name}) WHERE pk ORDER BY pk") if table.keys else []
+        stored = [row[0] for row in self.query(f"SELECT name FROM pragma_table_info({name})")]  # not the generated
         new = TableName("main", f"{OWN_PREFIX}rebuilt")
-        self.create_table(new, table.columns, Index(tuple(row[0] for row in primary), primary=bool(primary)))
-        outputs = ", ".join(changed.get(column, quote(column)) for column in table.names)
-        self.execute(f"INSERT INTO {self.dialect.table(new)} SELECT {outputs} FROM {relation}")
+        self.execute(f"CREATE TABLE {self.dialect.table(new)} {definition}")
+        outputs = ", ".join(changed.get(column, quote(column)) for column in stored)
+        self.execute(f"INSERT INTO {self.dialect.table(new)} ({listed(stored)}) SELECT {outputs} FROM {relation}")
         self.execute(f"DROP TABLE {relation}")
         self.execute(f"ALTER TABLE {self.dialect.table(new)} RENAME TO {quote(self.dialect.local_name(table.name))}")
         for (statement,) in extras:

@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 # What a DATE or TIMESTAMP column holds when it was loaded from a database with a wider calendar.
-_FAR = re.compile(r"-?infinity|\d{4,7}-\d\d-\d\d([T ][\d:.]+(\+00(:00)?)?)?( BC)?")
+_FAR = re.compile(r"([1-9]\d{4,6}|(?!0000)\d{4})(-\d\d-\d\d(?:[T ][\d:.]+(?:\+00(?::00)?)?)?)( BC)?")
+_NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*")  # text that numeric affinity converts
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _NOT_FINITE = ("NaN", "Infinity", "-Infinity")
 
@@ -57,7 +58,12 @@ def _decimal(value: Any, type: Type) -> str | None:
 
 def _moment(value: str, type: Type) -> str | None:
     if not value[:4].isdigit() or value[4] != "-" or value.endswith("C"):
-        return value.replace("T", " ").replace("+00:00", "+00") if _FAR.fullmatch(value) else None
+        far = _FAR.fullmatch(value)
+        if not far:
+            return value if value in ("infinity", "-infinity") else None
+        year = 1 - int(far[1]) if far[3] else int(far[1])
+        near = _moment(f"{2000 + year % 400}{far[2]}", type)  # the calendar repeats every 400 years
+        return near and f"{far[1]}{near[4:]}{far[3] or ''}"
     if type.kind is Kind.DATE:
         return value if date.fromisoformat(value).isoformat() == value else None
     written = text.timestamp(value)
@@ -135,9 +141,16 @@ def writer(column: Column) -> Callable[[str], object] | None:
     def decimal(value: str) -> object:
         if not is_floating(column.native):
             return _decimal(value, type) or value
+        if re.fullmatch(r"-?\d{1,18}(\.0*)?", value):
+            return int(Decimal(value))
         if value == "NaN" or Decimal(repr(float(value))) != Decimal(value):
             raise Misfit(column.name, value, f"{column.native} (which SQLite keeps as a float)")
         return float(value)
+
+    def word(value: str) -> str:
+        if _NUMBER.fullmatch(value) and not re.fullmatch(r"0|-?[1-9]\d{0,17}", value):
+            raise Misfit(column.name, value, f"{column.native} (which SQLite turns into a number)")
+        return value
 
     def stamp(value: str) -> str:
         return value.replace(" ", "T", 1).replace("+00", "+00:00")
@@ -150,6 +163,8 @@ def writer(column: Column) -> Callable[[str], object] | None:
         Kind.BINARY: lambda value: bytes.fromhex(value[2:]),
         **dict.fromkeys(TIMESTAMPS, stamp),
     }
+    if type.kind in (Kind.TEXT, Kind.JSON) and is_floating(column.native):
+        return word
     return writers.get(type.kind)
 
 
@@ -163,9 +178,15 @@ def to_rows(batch: pa.RecordBatch, columns: Sequence[Column]) -> list[Row]:
 
 def converter(old: Column, new: Column) -> Callable[[Any], Any]:
     """What a value of the old column is stored as in the new one."""
+    from tidegate.values.fit import fit_value
+
     write = writer(new) or str
+    is_respelled = old.type.kind is not new.type.kind and new.type.kind is not Kind.TEXT
 
     def convert(value: Any) -> Any:
-        return None if value is None else write(_read([value], old.type)[0] or as_text(value))
+        if value is None:
+            return None
+        written = _read([value], old.type)[0] or as_text(value)
+        return write(fit_value(written, old.type, new.type) if is_respelled else written)
 
     return convert

@@ -1,0 +1,31 @@
+"""Taking apart the lists that SQL writes in brackets: a nested type's members, a table's columns."""
+
+from __future__ import annotations
+
+import re
+
+_TOKEN = re.compile(r"""'[^']*'|"[^"]*"|`[^`]*`|--[^\n]*|/\*.*?\*/|[][(){},]""", re.DOTALL)
+_NAME = re.compile(r'"((?:[^"]|"")*)"\s+|(\S+)\s+')
+
+
+def bracketed(sql: str) -> tuple[str, list[str], str]:
+    """What comes before the first round bracket, the items within it, and what follows its end."""
+    head, items, depth, start = "", [], 0, 0
+    for token in _TOKEN.finditer(sql):
+        depth += (token[0] in ("(", "[", "{")) - (token[0] in (")", "]", "}"))
+        if token[0] == "(" and not start:
+            head, start = sql[: token.start()], token.end()
+        elif start and (depth == 0 or (depth == 1 and token[0] == ",")):
+            items.append(sql[start : token.start()].strip(" "))
+            start = token.end()
+            if depth == 0:
+                break
+    return head, [item for item in items if item], sql[start:]
+
+
+def named(definition: str) -> tuple[str, str]:
+    """The name that a definition starts with, unquoted, and the rest."""
+    found = _NAME.match(definition)
+    if not found:
+        return "", definition
+    return found[2] or found[1].replace('""', '"'), definition[found.end() :]
