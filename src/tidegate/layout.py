@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from tidegate.dialect import Dialect
 from tidegate.errors import LoadError, Refusal
+from tidegate.filters import NotNull
 from tidegate.flow import Flow
 from tidegate.results import SchemaChange
 from tidegate.schema import INSTANT, TEXT, Column, Kind, Table, Type
@@ -91,7 +92,12 @@ def plan_layout(
             )
         is_new = bool(saved) and source.name not in saved
         if not (is_new and policy == "ignore" and source.name not in (*flow.key, *flow.options.cursor)):
-            mapped = _map(flow, target, source, saved.get(source.name), before, needs.get(source.name))
+            known = saved.get(source.name)
+            if known and existing and before and _was_guessed(known, source, target, existing):
+                known = replace(known, type=source.type)
+            mapped = _map(flow, target, source, known, before, needs.get(source.name))
+            if is_new and before and source.name in needs:
+                mapped = _map_returned(flow, target, source, before, needs[source.name])
             if is_new or (existing and not before):
                 added = SchemaChange(source.name, "added", f'column "{source.name}" was added')
                 mapped = replace(mapped, change=added, stale=before is not None)
@@ -118,6 +124,12 @@ def plan_layout(
 def _as_kept(column: Column) -> Column:
     """A target's column may have a type of that database's own making, such as an enum."""
     return replace(column, native=column.local or column.native)
+
+
+def _was_guessed(saved: LoadedColumn, source: Column, target: Snapshot, existing: Table) -> bool:
+    """Whether a type that depends on the column's values was chosen before it had any."""
+    differs = saved.source_native == source.native and saved.type != source.type and not saved.widened
+    return differs and not target.exists(existing, NotNull(source.name))
 
 
 def _covering(old: Type, new: Type) -> Type | None:
@@ -186,6 +198,14 @@ def _map(
         message = f'column "{name}" went from {saved.source_native} to {source.native}; the target keeps {kept.native}'
         return replace(mapped, change=SchemaChange(name, "retyped", message))
     return mapped
+
+
+def _map_returned(flow: Flow, target: Snapshot, source: Column, before: Column, need: Need) -> Mapped:
+    """A dropped column is back, with values that the one which was kept cannot hold."""
+    mapped = _map(flow, target, source, None, None, None)
+    if mapped.target.native == before.native:
+        mapped = _map(flow, target, source, None, None, need)
+    return replace(mapped, before=before)
 
 
 def _check_names(flow: Flow, dialect: Dialect) -> None:

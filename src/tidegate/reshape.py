@@ -45,7 +45,7 @@ def _check_conversion(target: Transaction, job: Job, table: Table, column: Mappe
     """Every value that the target holds must come through unharmed."""
     old, new = column.before, column.target
     assert old
-    if not column.is_converted:
+    if not column.is_converted or not target.exists(table, NotNull(old.name)):
         return
     from tidegate.values.fit import fit_batch
 

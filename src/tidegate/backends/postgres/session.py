@@ -77,6 +77,13 @@ class PostgresSession(Transaction):
         return f"COPY {relation} ({listed(column.name for column in columns)}) FROM STDIN (FORMAT {format}{freeze})"
 
     def write(self, relation: str, columns: Sequence[Column], batches: Iterator[pa.RecordBatch]) -> None:
+        money = [column.name for column in columns if column.native.startswith("money")]
+        if money and not self.query("SELECT CAST(CAST('1.0' AS money) AS numeric) = 1")[0][0]:
+            raise LoadError(
+                f'column "{money[0]}" is money, and under the target\'s lc_monetary a decimal point would be misread.'
+                f' Add --type "{money[0]}=numeric".',
+                "inexact_value",
+            )
         with closing(read_ahead(copy.as_csv(batches, columns), 2)) as chunks:
             copy.write(self._connection, self._copy_into(relation, columns, "csv"), chunks)
 
