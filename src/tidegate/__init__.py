@@ -44,6 +44,13 @@ _Address = str | os.PathLike[str]
 _Tables = str | Iterable[str] | None
 
 
+def _logged(result: Result[TableLoad]) -> Result[TableLoad]:
+    for table in result.tables:
+        for warning in table.warnings:
+            logging.getLogger(__name__).warning("%s: %s", table.table, warning.message)
+    return result
+
+
 def sync(source: _Address, target: _Address, tables: _Tables = None, **options: Any) -> Result[TableLoad]:
     """Load what changed. The first run loads everything.
 
@@ -51,7 +58,7 @@ def sync(source: _Address, target: _Address, tables: _Tables = None, **options: 
     """
     from tidegate.commands.sync import sync
 
-    return sync(source, target, tables, options, _Progress())
+    return _logged(sync(source, target, tables, options, _Progress()))
 
 
 def plan(source: _Address, target: _Address, tables: _Tables = None, **options: Any) -> Result[TablePlan]:
@@ -72,7 +79,7 @@ def backfill(source: _Address, target: _Address, tables: _Tables = None, **optio
     """Load the range from `from_` up to `to` again, of the cursor or of the column `by`."""
     from tidegate.commands.backfill import backfill
 
-    return backfill(source, target, tables, options, _Progress())
+    return _logged(backfill(source, target, tables, options, _Progress()))
 
 
 def status(target: _Address, tables: _Tables = None, **options: Any) -> Result[TableStatus]:

@@ -20,7 +20,8 @@ def apply(
     flow = job.flow
     rows = snapshot.scan(flow.table, job.layout.sources, all_of(changes.rows, flow.scope, flow.due), changes.groups)
 
-    if job.is_empty or job.clears:  # nothing to compare with, so the rows go straight into the table
+    # With nothing to compare with, the rows go straight into the table. Only a full read may clear it.
+    if job.is_empty or (job.clears and changes.is_full):
         cleared = (
             target.execute(f"DELETE FROM {target.relation(job.existing)}") if job.existing and not job.is_empty else 0
         )
@@ -51,7 +52,7 @@ def apply(
     within = EVERYTHING if flow.options.full_refresh else all_of(flow.scope, changes.deletes_within)
     deleted = mode.remove_absent(stage, all_of(changes.covers, within)) if changes.covers != NOTHING else 0
     if not changes.finds_deletes:
-        complete = flow.track == "xmin" and flow.key_is_unique and changes.deletes_within == EVERYTHING
+        complete = flow.track in ("xmin", "checksum") and flow.key_is_unique and changes.deletes_within == EVERYTHING
         deleted += _remove_lost_keys(snapshot, landing, suspect_keys(snapshot, landing, complete), within)
     if deleted:
         left = target.count(landing.table, job.live) if "%" in (flow.options.max_deletes or "") else 0
@@ -69,13 +70,23 @@ def _remove_lost_keys(snapshot: Snapshot, landing: Landing, suspects: Filter, wi
     return mode_for(landing).remove_absent(stage, all_of(suspects, within))
 
 
-def _guard_deletes(job: Job, deleted: int, before: int) -> None:
+def _left_out(job: Job) -> str | None:
+    """The option that made the last run keep deleted rows, if this one deletes them only for lack of it."""
     options, last = job.flow.options, job.last
-    kept_before = last is not None and last.deletes != "apply" and job.deletes == "apply"
-    if deleted and last and kept_before and not (options.deletes or options.full_refresh or options.mode == "replace"):
-        stated = (
-            f"--deletes {last.deletes}" if "deletes" in last.options or "cursor" not in last.options else "--cursor"
-        )
+    if not last or last.deletes == "apply" or job.deletes != "apply":
+        return None
+    if options.deletes or options.full_refresh or options.mode == "replace":
+        return None
+    if "deletes" in last.options:
+        return f"--deletes {last.deletes}"
+    if "cursor" in last.options:
+        return f"--cursor {','.join(last.options['cursor'])}"
+    return None if options.mode else f"--mode {last.mode}"
+
+
+def _guard_deletes(job: Job, deleted: int, before: int) -> None:
+    options = job.flow.options
+    if deleted and (stated := _left_out(job)):
         raise Refusal(
             f"The last run kept deleted rows, as it had {stated}, and this one would delete {deleted:,}. State"
             f" {stated} again, or --deletes apply to delete them.",

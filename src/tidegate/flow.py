@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tidegate.cursors import Cursor, make_cursor
+from tidegate.dialect import listed
 from tidegate.errors import Refusal, UsageError
 from tidegate.filters import EVERYTHING, Filter
 from tidegate.options import TableOptions
@@ -96,6 +97,12 @@ def resolve(source: Source, table: Table, options: TableOptions) -> Flow:
         table.column(name, "--type:")
     key = tuple(table.column(name, "key").name for name in options.key) or next(iter(table.keys), ())
     cursor, warnings = None, [Notice("table_caveat", caveat) for caveat in table.caveats]
+    if not table.has_row_versions:  # so it may be one that the role cannot read: say so before a target is made
+        with source.snapshot() as look:
+            look.query(f"{look.select(table, '1')} LIMIT 0")
+    if key and not options.key and not table.keys_hold and _repeats(source, table, key):
+        message = f"Its key ({', '.join(key)}) is not enforced over all rows, and some share one, so it is not used."
+        key, warnings = (), [*warnings, Notice("key_repeats", message)]
     if not table.columns:
         raise UsageError("The table has no columns.", "no_such_column")
     if options.cursor:
@@ -136,6 +143,11 @@ def resolve(source: Source, table: Table, options: TableOptions) -> Flow:
     return Flow(source.identity(), table, options, track, why, mode, deletes, key, cursor, tuple(warnings))
 
 
+def _repeats(source: Source, table: Table, key: tuple[str, ...]) -> bool:
+    with source.snapshot() as look:
+        return bool(look.query(f"{look.select(table, '1')} GROUP BY {listed(key)} HAVING count(*) > 1 LIMIT 1"))
+
+
 def _refuse_keyless_cursor(table: Table, options: TableOptions) -> None:
     wanted = "--mode merge" if options.mode else f"--deletes {options.deletes}"
     if options.mode or options.deletes in ("apply", "mark"):
@@ -165,6 +177,8 @@ def _choose_tracker(
         return "checksum", "checksum, since the source does not say which rows were written"
     if not key or not table.keys_hold or not any(set(unique) <= set(key) for unique in table.keys):
         return "checksum", "checksum, since no unique key ties a written row to its old copy"
+    if table.hides_rows:
+        return "checksum", "checksum, since row-level security can reveal a row that nobody wrote"
     if not source.offers_versions():
         return "checksum", "checksum, since this role may not ask which transactions are in progress"
     return "xmin", "xmin, since PostgreSQL says which rows were written"

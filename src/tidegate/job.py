@@ -62,6 +62,12 @@ def begin(target: Snapshot, flow: Flow, into: TableName, states: list[State], ne
     existing = target.describe(into)
     if existing and existing.is_view:
         raise Refusal("The target has a view of this name. Choose another with --into.", "not_a_table")
+    if existing and existing.hides_rows:
+        raise Refusal(
+            "Row-level security on the target table may hide rows from this role, which could then neither update nor"
+            " delete them. Use the table's owner, or a role with BYPASSRLS.",
+            "hidden_rows",
+        )
     is_empty = existing is None or not target.exists(existing)
     stranger = _stranger(flow, state, others, is_empty)
     if stranger and existing and not (options.adopt or options.full_refresh):

@@ -36,8 +36,10 @@ def _translate(part: str) -> str:
 
 def patterns(tables: str | Iterable[str] | None) -> list[Pattern]:
     """No names at all give no patterns, which each command reads as its own "everything"."""
-    texts = [tables] if isinstance(tables, str) else list(tables or ())
-    if tables is not None and not texts:
+    if tables is None:
+        return []
+    texts = list(tables) if isinstance(tables, Iterable) and not isinstance(tables, str) else [tables]
+    if not texts:
         raise UsageError("The list of tables is empty. Leave it out to mean all of them.", "bad_option")
     found = []
     for text in texts:

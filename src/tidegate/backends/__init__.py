@@ -5,7 +5,10 @@ from __future__ import annotations
 import importlib
 import os
 import re
-from dataclasses import dataclass, field
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -41,12 +44,25 @@ class Endpoint:
             hint = did_you_mean(Path(self.address).name, os.listdir(folder) if folder.is_dir() else [])
             raise UsageError(f"The file {self} does not exist.{hint or ' Check the path.'}", "no_such_file")
 
+    @contextmanager
+    def or_stand_in(self) -> Iterator[Endpoint]:
+        """This endpoint; for a missing file, a scratch one of its kind, which answers for it and leaves nothing."""
+        if self.exists:
+            yield self
+            return
+        self._require_folder()
+        with tempfile.TemporaryDirectory(prefix="tidegate-") as scratch:
+            yield replace(self, address=os.path.join(scratch, "empty"))
+
+    def _require_folder(self) -> None:
+        if self.is_file and not Path(self.address).parent.is_dir():
+            raise UsageError(f"The folder of {self} does not exist. Create it first.", "no_such_file")
+
     def connect(self, access: Access, options: RunOptions) -> Target:
         """A new connection. Only `write` access creates a missing file."""
         if access == "read":
             self.require()
-        elif self.is_file and not Path(self.address).parent.is_dir():
-            raise UsageError(f"The folder of {self} does not exist. Create it first.", "no_such_file")
+        self._require_folder()
         connection: Target = importlib.import_module(f"{__name__}.{self.backend}").connect(
             self.address, access, options
         )
@@ -85,7 +101,8 @@ def _file(path: str, backend: str | None) -> Endpoint:
         raise UsageError(f"{path} is not a {backend or 'DuckDB or SQLite'} database. {_FORMS}", "bad_endpoint")
     backend = known or backend or _SUFFIXES.get(Path(path).suffix.lower())
     if backend is None:
-        raise UsageError(f'Cannot tell what kind of database "{path}" is. {_FORMS}', "bad_endpoint")
+        shown = re.sub(r":.*@", ":***@", path)  # it may be a URL with its scheme mistyped
+        raise UsageError(f'Cannot tell what kind of database "{shown}" is. {_FORMS}', "bad_endpoint")
     return Endpoint(backend, path, is_file=True)
 
 

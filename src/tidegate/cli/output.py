@@ -61,8 +61,8 @@ def _details(table: TableOutcome) -> list[str]:
         lines += [cause.message for cause in table.causes]
         return lines + (["To mend it, run verify --repair."] if table.status == "drift" else [])
     lines = [change.message for change in table.schema_changes] if isinstance(table, TableLoad | TablePlan) else []
-    if isinstance(table, TableLoad) and table.load == "full" and not str(table.reason).endswith("first load"):
-        lines.append(f"read whole ({table.reason})")
+    if isinstance(table, TableLoad) and table.load == "full" and table.track != "full":
+        lines += [] if str(table.reason).endswith("first load") else [f"read whole ({table.reason})"]
     return lines
 
 

@@ -6,20 +6,20 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 
-from tidegate import engine
 from tidegate.backends import Address, endpoint
 from tidegate.changes import Changes
-from tidegate.commands.loaded import pick_loaded, repeat_request, require_in_step
-from tidegate.commands.loading import load_group
-from tidegate.commands.outcome import carrying_a_result, conclude
+from tidegate.commands.loaded import kept_position, pick_loaded, repeat_request, require_in_step, with_finder
+from tidegate.commands.loading import Request, flow_of, load_group
+from tidegate.commands.outcome import Outcome, carrying_a_result, conclude, failed
 from tidegate.cursors import given_value, is_below
-from tidegate.errors import UsageError
-from tidegate.filters import Compare, all_of
+from tidegate.errors import Error, UsageError
+from tidegate.filters import Compare, Value, all_of
+from tidegate.flow import Flow
 from tidegate.job import Job
 from tidegate.options import BackfillOptions, RunOptions, reject_unknown
 from tidegate.progress import Progress
-from tidegate.results import Result, TableLoad
-from tidegate.runner import Runner
+from tidegate.results import Notice, Result, TableLoad
+from tidegate.runner import Link, Runner
 from tidegate.schema import MOMENTS, NUMBERS
 from tidegate.selection import patterns
 from tidegate.source import Snapshot, Source
@@ -39,20 +39,32 @@ def backfill(
     wanted, span, run = patterns(tables), BackfillOptions.parse(given), RunOptions.parse(given)
     if not wanted or span.from_ is None or span.to is None:
         raise UsageError("backfill needs -t, --from and --to.", "bad_option")
-    task = partial(engine.Task, command="backfill", find=partial(_find, span))
     with Runner(endpoint(source), endpoint(target), "write", run) as runner:
-        requests = [
-            replace(repeat_request(state, given), task=task)
-            for state in pick_loaded(runner, wanted, given.get("pipeline"))
-        ]
+        requests = [repeat_request(state, given) for state in pick_loaded(runner, wanted, given.get("pipeline"))]
         jobs = min(run.jobs, runner.link.target().writers)
-        loaded = runner.each(requests, lambda link, request: load_group(runner, link, [request], [], progress), jobs)
-    return conclude([outcome for (outcome,) in loaded], runner.interrupted)
+        loaded = runner.each(requests, partial(_load, runner, span, progress), jobs)
+    return conclude(loaded, runner.interrupted)
 
 
-def _find(span: BackfillOptions, source: Source, target: Snapshot, job: Job) -> Read:
-    require_in_step(job)
-    flow = job.flow
+def _load(
+    runner: Runner, span: BackfillOptions, progress: Progress, link: Link, request: Request
+) -> Outcome[TableLoad]:
+    def settle() -> Changes:
+        return _range(span, link.source(), flow_of(link.source(), request.table, request.options))
+
+    try:  # before the load, so that a mistake in the range is not recorded as the table's failure
+        changes = runner.attempt(link, settle)
+    except Error as error:
+        return failed(TableLoad, request.into.shown(runner.link.target.default_schema), error)
+
+    def find(source: Source, target: Snapshot, job: Job) -> Read:
+        require_in_step(job)
+        return lambda snapshot: replace(changes, position=kept_position(snapshot, job), watermark=job.state.watermark)
+
+    return load_group(runner, link, [with_finder(request, "backfill", find)], [], progress)[0]
+
+
+def _range(span: BackfillOptions, source: Source, flow: Flow) -> Changes:
     name = span.by or (flow.cursor and flow.cursor.column)
     if not name:
         raise UsageError("The table has no cursor, so name the range's column with --by.", "bad_option")
@@ -65,9 +77,14 @@ def _find(span: BackfillOptions, source: Source, target: Snapshot, job: Job) -> 
     if not is_below(low, high):
         raise UsageError(f"--from {span.from_} must be below --to {span.to}.", "bad_option")
     rows = all_of(Compare(name, kind, ">=", low), Compare(name, kind, "<", high))
-    position = job.state.position
-    if position and "digests" in position:
-        # The target moves ahead of the stored digests. Were the source then changed back, they would hide it.
-        position = {"ranges": None}
     reason = f"backfill of {name} from {span.from_} up to {span.to}"
-    return lambda snapshot: Changes(rows, reason, position, job.state.watermark, deletes_within=rows)
+    return Changes(rows, reason, deletes_within=rows, warnings=_out_of_bounds(flow, name, low, high))
+
+
+def _out_of_bounds(flow: Flow, name: str, low: Value, high: Value) -> tuple[Notice, ...]:
+    cursor, crossed = flow.cursor, []
+    if cursor and cursor.column == name:
+        crossed += [f"--start {flow.options.start}"] if cursor.start is not None and is_below(low, cursor.start) else []
+        crossed += [f"--end {flow.options.end}"] if cursor.end is not None and is_below(cursor.end, high) else []
+    message = "The range reaches past {}, and those rows were left out. Give that option another value to load them."
+    return tuple(Notice("out_of_bounds", message.format(bound)) for bound in crossed)

@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 
+from tidegate import engine
+from tidegate.changes import Position
 from tidegate.commands.loading import Request, read_states
 from tidegate.errors import Refusal, UsageError
-from tidegate.flow import check_options
+from tidegate.flow import Flow, check_options
 from tidegate.job import Job
 from tidegate.options import TableOptions
 from tidegate.runner import Runner
+from tidegate.schema import TableName
 from tidegate.selection import Pattern, no_match
-from tidegate.state import State
+from tidegate.source import Snapshot, Source
+from tidegate.state import Details, State
+from tidegate.trackers import Read, checksum
 
 
 def pick_states(runner: Runner, wanted: Sequence[Pattern], pipeline: object) -> list[State]:
@@ -41,11 +48,40 @@ def repeat_request(state: State, given: Mapping[str, object]) -> Request:
     assert state.details
     stated = {name: value for name, value in given.items() if value is not None}
     options = TableOptions.parse(state.details.options | stated | {"on_schema_change": "ignore"})
+    if options.mode not in (None, state.details.mode):
+        raise UsageError(
+            f"{state.table.name} was loaded with --mode {state.details.mode}. Only sync can change that.",
+            "conflicting_options",
+        )
     check_options(options)
-    return Request(state.details.source_table, state.table, options)
+    return Request(state.details.source_table, state.table, options, partial(_task, state.details))
+
+
+def _task(last: Details, flow: Flow, into: TableName) -> engine.Task:
+    """Following the source's schema is left to `sync`. While that stands still, a value may widen its column."""
+    if [(one.name, one.source_native) for one in last.columns] == [
+        (one.name, one.native) for one in flow.table.columns
+    ]:
+        policy = TableOptions.parse(last.options).on_schema_change
+        flow = replace(flow, options=replace(flow.options, on_schema_change=policy))
+    return engine.Task(flow, into)
+
+
+def with_finder(request: Request, command: str, find: Callable[[Source, Snapshot, Job], Read]) -> Request:
+    """`request` as a load that finds its changes another way than by its tracker."""
+    return replace(request, task=lambda flow, into: replace(request.task(flow, into), command=command, find=find))
 
 
 def require_in_step(job: Job) -> None:
     """A backfill or repair writes some rows only, so the table's shape must be settled."""
-    if job.existing is None or any(column.before is None or column.is_retyped for column in job.layout.columns):
+    unsettled = (one.before is None or (one.is_retyped and not one.saved.widened) for one in job.layout.columns)
+    if job.existing is None or any(unsettled):
         raise Refusal("The target table is gone, or its columns must change first. Run sync.", "sync_needed")
+
+
+def kept_position(snapshot: Snapshot, job: Job) -> Position | None:
+    """What a backfill or repair saves: the last sync's position, unless their rows would hide that it is stale."""
+    position = job.state.position
+    if (job.is_empty and job.last and job.last.has_rows) or any(column.stale for column in job.layout.columns):
+        return {}
+    return checksum.unsettled(snapshot, job, position) if position and "digests" in position else position

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import os
-import tempfile
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from functools import partial
 
 from tidegate import engine
@@ -33,14 +30,14 @@ def plan(
     given: Mapping[str, object],
     progress: Progress,
 ) -> Result[TablePlan]:
-    (options, run), wanted, destination = parse(given), patterns(tables), endpoint(target)
-    with tempfile.TemporaryDirectory(prefix="tidegate-") as scratch:
-        exists = destination.exists
-        if not exists:  # an empty database of the same kind answers for it
-            destination = replace(destination, address=os.path.join(scratch, "empty"))
-        with Runner(endpoint(source), destination, "read" if exists else "write", run) as runner:
-            found = check_names(runner, find_tables(runner, wanted, options))
-            outcomes = runner.each(found, partial(_outcome, runner), run.jobs)
+    (options, run), wanted = parse(given), patterns(tables)
+    with (
+        endpoint(target).or_stand_in() as destination,
+        Runner(endpoint(source), destination, "read" if destination.exists else "write", run) as runner,
+    ):
+        found = find_tables(runner, wanted, options)
+        found = runner.attempt(runner.link, lambda: check_names(runner, found))
+        outcomes = runner.each(found, partial(_outcome, runner), run.jobs)
     return conclude(outcomes, runner.interrupted)
 
 

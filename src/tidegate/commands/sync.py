@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import astuple, dataclass
+from contextlib import closing, suppress
+from dataclasses import astuple, dataclass, replace
 from functools import partial
 
 from tidegate import engine
@@ -23,6 +23,7 @@ from tidegate.schema import OWN_PREFIX, TableName
 from tidegate.selection import Pattern, no_match, patterns, select
 from tidegate.source import Snapshot
 from tidegate.state import StateStore, StateWriter
+from tidegate.target import Target
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,9 @@ def find_tables(runner: Runner, wanted: Sequence[Pattern], options: TableOptions
     link = runner.link
     listed = runner.attempt(link, lambda: link.source().tables())
     default = link.source().default_schema
+    if options.schema and runner.source.is_same_file(runner.target):
+        # Where a schema is only the start of a name, a wildcard would take the last run's copies for sources.
+        listed = [table for table in listed if not table.name.name.startswith(f"{options.schema}.")]
     names, unmatched = select(listed, wanted or patterns("*"), default)
     if not wanted and not names:
         schemas = sorted({table.name.schema for table in listed} - {default})
@@ -75,8 +79,17 @@ def find_tables(runner: Runner, wanted: Sequence[Pattern], options: TableOptions
 
 
 def check_names(runner: Runner, found: list[Found]) -> list[Found]:
-    """Two tables must never land in one, nor a table in itself."""
-    target = runner.link.target()
+    """Two tables must never land in one, nor a table in itself. A missing target file is not created for this."""
+    if runner.target.exists:
+        return _check_names(runner, runner.link.target(), found)
+    with runner.target.or_stand_in() as empty, closing(empty.connect("write", runner.options)) as target:
+        return _check_names(runner, target, found)
+
+
+def _check_names(runner: Runner, target: Target, found: list[Found]) -> list[Found]:
+    for column, native in {pair for one in found for pair in one.request.options.type}:
+        with target.snapshot() as look:
+            look.column_of_type(column, native)
     fold = target.dialect.fold
     folded = [
         target.dialect.table(TableName(fold(one.request.into.schema), fold(one.request.into.name))) for one in found
@@ -103,6 +116,8 @@ def check_names(runner: Runner, found: list[Found]) -> list[Found]:
 
 def _is_one(runner: Runner) -> bool:
     """Whether source and target are one database. A cloned cluster keeps its identifier, so that is no proof."""
+    if runner.target.is_file:
+        return runner.source.is_same_file(runner.target)
     source, target = runner.link.source(), runner.link.target()
     return source.identity() == target.identity() and source.started() == target.started()
 
@@ -148,15 +163,17 @@ def sync(
 
 
 def _load(runner: Runner, progress: Progress, link: Link, group: list[Found]) -> list[Outcome[TableLoad]]:
-    task = partial(engine.Task, check=_compare if runner.options.verify else None)
+    check = partial(_compare, runner.link.target.default_schema)
+    task = partial(engine.Task, check=check if runner.options.verify else None)
     requests = [Request(one.request.table, one.request.into, one.request.options, task) for one in group]
     return load_group(runner, link, requests, [one.flow for one in group if isinstance(one.flow, Flow)], progress)
 
 
-def _compare(snapshot: Snapshot, landing: Landing) -> TableVerification:
+def _compare(default_schema: str, snapshot: Snapshot, landing: Landing) -> TableVerification:
     from tidegate.comparing import compare
 
-    return compare(snapshot, landing.target, landing.table, landing.job, None).report
+    report = compare(snapshot, landing.target, landing.table, landing.job, None).report
+    return replace(report, table=landing.job.into.shown(default_schema))
 
 
 def _prepare(runner: Runner, schemas: set[str]) -> None:

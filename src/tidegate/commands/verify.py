@@ -6,14 +6,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 
-from tidegate import engine
 from tidegate.backends import Address, endpoint
 from tidegate.changes import Changes
-from tidegate.commands.loaded import pick_loaded, repeat_request, require_in_step
+from tidegate.commands.loaded import kept_position, pick_loaded, repeat_request, require_in_step, with_finder
 from tidegate.commands.loading import Request, flow_of, load_group, state_schema
 from tidegate.commands.outcome import Outcome, carrying_a_result, conclude, failed
 from tidegate.comparing import compare
-from tidegate.errors import Error, Refusal
+from tidegate.errors import Error, LoadError
 from tidegate.filters import EVERYTHING, NOTHING
 from tidegate.job import Job, begin
 from tidegate.options import RunOptions, VerifyOptions, reject_unknown
@@ -47,6 +46,14 @@ def verify(
     return conclude(outcomes, runner.interrupted)
 
 
+def _upcoming(source: Source, job: Job) -> Read:
+    """What the next sync would read because of the source. An emptied target, or a flag given now, excuses no row."""
+    is_replaced = job.last is not None and job.last.lineage != job.flow.table.lineage
+    if is_replaced or any(column.stale and not column.is_retyped for column in job.layout.columns):
+        return lambda snapshot: Changes(EVERYTHING, "the source's table changed")
+    return TRACKERS[job.flow.track](source, replace(job, restart=None))
+
+
 def _check(runner: Runner, progress: Progress, link: Link, request: Request) -> Outcome[TableVerification]:
     name = request.into.shown(runner.link.target.default_schema)
 
@@ -58,7 +65,7 @@ def _check(runner: Runner, progress: Progress, link: Link, request: Request) -> 
             job = begin(kept, flow, request.into, StateStore(kept, state_schema(runner, target)).read(request.into), {})
             require_in_step(job)
             assert job.existing
-            read = TRACKERS[flow.track](source, job)
+            read = _upcoming(source, job)
             with (
                 source.snapshot([flow.table]) as snapshot,
                 progress.table(name, lambda: snapshot.estimate(flow.table)) as advance,
@@ -68,7 +75,12 @@ def _check(runner: Runner, progress: Progress, link: Link, request: Request) -> 
     try:
         return replace(runner.attempt(link, once), table=name), None
     except Error as error:
-        return failed(TableVerification, name, error)
+        return _failed(name, error)
+
+
+def _failed(name: str, error: Error) -> Outcome[TableVerification]:
+    is_gone = error.code == "no_such_table"  # it was there for the last sync, so the command is not at fault
+    return failed(TableVerification, name, LoadError(str(error), error.code) if is_gone else error)
 
 
 def _repair(runner: Runner, progress: Progress, link: Link, request: Request) -> Outcome[TableVerification]:
@@ -76,7 +88,7 @@ def _repair(runner: Runner, progress: Progress, link: Link, request: Request) ->
 
     def find(source: Source, target: Snapshot, job: Job) -> Read:
         require_in_step(job)
-        read = TRACKERS[job.flow.track](source, job)
+        read = _upcoming(source, job)
 
         def mend(snapshot: Snapshot) -> Changes:
             assert job.existing
@@ -84,11 +96,11 @@ def _repair(runner: Runner, progress: Progress, link: Link, request: Request) ->
             reports.append(found.report)
             rows, waits = found.drifted, job.flow.due != EVERYTHING
             if rows != NOTHING and job.flow.mode == "replace":
-                raise Refusal("A table in --mode replace is mended by its next sync.", "sync_needed")
+                rows = EVERYTHING
             return Changes(
                 rows,
                 "repair",
-                job.state.position,
+                job.state.position if rows == NOTHING else kept_position(snapshot, job),
                 job.state.watermark,
                 covers=NOTHING if waits else rows,
                 finds_deletes=not waits or rows == NOTHING,
@@ -98,9 +110,8 @@ def _repair(runner: Runner, progress: Progress, link: Link, request: Request) ->
 
         return mend
 
-    task = partial(engine.Task, command="repair", find=find)
-    ((load, error),) = load_group(runner, link, [replace(request, task=task)], [], progress)
+    ((load, error),) = load_group(runner, link, [with_finder(request, "repair", find)], [], progress)
     if error:
-        return failed(TableVerification, load.table, error)
+        return _failed(load.table, error)
     report = reports[-1]
     return replace(report, table=load.table, status="repaired" if report.status == "drift" else "ok"), None

@@ -53,7 +53,7 @@ class Ledger:
         self._name, self._connection, self._job = name, connection, job
         flow, self._names = job.flow, [column.name for column in job.layout.sources]
         slots = {name: f"c{number}" for number, name in enumerate(self._names)}
-        self._is_keyed = flow.mode == "merge" and bool(flow.key)
+        self._is_keyed = bool(flow.key) and (flow.mode == "merge" or (flow.mode == "replace" and flow.key_is_unique))
         row = f"hash({', '.join(slots.values())})"
         self._key = f"hash({', '.join(slots[name] for name in flow.key)})" if self._is_keyed else row
         table = Table(job.into, tuple(Column(slot, TEXT, "VARCHAR") for slot in slots.values()))

@@ -89,7 +89,10 @@ class Merge:
 
     def _keep_latest(self, relation: str, names: Sequence[str]) -> int:
         """Leave one row a key, where the source does not see to that. Says how many went."""
-        repeated = None if self._flow.key_is_unique else self._repeated_keys(relation)
+        # Keys that the source tells apart by type alone, as SQLite does 1 and '1', are one key once read as text.
+        key_columns = self._landing.job.layout.only(self._key).columns
+        is_unique = self._flow.key_is_unique and not any(column.saved.widened for column in key_columns)
+        repeated = None if is_unique else self._repeated_keys(relation)
         if repeated is None:
             return 0
         _, ranked = self._ranked(relation, repeated, "rank()")

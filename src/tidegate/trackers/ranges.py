@@ -8,7 +8,7 @@ from tidegate.schema import Kind, Table
 from tidegate.source import Snapshot
 
 MOST_RANGES = 8192
-FEWEST_ROWS = 8  # in a range, on average
+FEWEST_ROWS = 2  # in a range, on average
 
 
 def _range_bits(rows: int) -> int:
@@ -38,7 +38,21 @@ def runs_of_keys(snapshot: Snapshot, table: Table, job: Job, rows: int) -> Range
 
 def even_ranges(snapshot: Snapshot, job: Job, rows: int) -> Ranges:
     hashed = tuple(column.name for column in job.layout.portable(identifying(job)))[:16]
+    if job.flow.key_is_unique:  # then a split that the source alone can compute serves too
+        hashed = job.flow.key[:16]
     return runs_of_keys(snapshot, job.flow.table, job, rows) or Ranges(hashed, bits=_range_bits(rows))
+
+
+def is_shared(job: Job, ranges: Ranges) -> bool:
+    """Whether the target puts each row in the same range as the source."""
+    return len(job.layout.portable(ranges.columns)) == len(ranges.columns)
+
+
+def still_splits(job: Job, ranges: Ranges) -> bool:
+    """Whether a split that an earlier run chose suits the table as it is now."""
+    if ranges.shift is not None:
+        return (integer_key(job),) == ranges.columns
+    return set(ranges.columns) <= set(identifying(job)) and (job.flow.key_is_unique or is_shared(job, ranges))
 
 
 def single_keys(job: Job) -> Ranges:
