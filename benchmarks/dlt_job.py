@@ -14,7 +14,22 @@ def upsert(orders):
     orders.apply_hints(primary_key="id", columns={"id": {"unique": True}}, write_disposition=disposition)
 
 
-STRATEGIES = {"replace": replace, "upsert": upsert}
+def scd2(orders):
+    """dlt does not hash Arrow rows, so it is given the cheapest thing that tells versions apart: key and stamp."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    def add_version(batch):
+        parts = [batch[name].cast(pa.int64()).cast(pa.string()) for name in ("id", "updated_at")]
+        return batch.append_column("row_version", pc.binary_join_element_wise(*parts, ":"))
+
+    orders.add_map(add_version)
+    # With a merge key, rows that are absent from an incremental batch stay current.
+    disposition = {"disposition": "merge", "strategy": "scd2", "row_version_column_name": "row_version"}
+    orders.apply_hints(merge_key="id", write_disposition=disposition)
+
+
+STRATEGIES = {"replace": replace, "upsert": upsert, "scd2": scd2}
 
 
 def main(source, target, strategy):

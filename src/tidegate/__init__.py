@@ -10,9 +10,10 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
+from tidegate.call import Call as _Call
 from tidegate.errors import BusyError, Error, LoadError, UsageError
 from tidegate.progress import Progress as _Progress
 from tidegate.results import Notice, Result, SchemaChange, TableLoad, TablePlan, TableStatus, TableVerification
@@ -40,7 +41,8 @@ __all__ = [
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())
 
-_Address = str | os.PathLike[str]
+_Address = str | os.PathLike[str] | None  # None: from the pipeline file
+_Source = _Address | Callable[..., Any]
 _Tables = str | Iterable[str] | None
 
 
@@ -51,46 +53,50 @@ def _logged(result: Result[TableLoad]) -> Result[TableLoad]:
     return result
 
 
-def sync(source: _Address, target: _Address, tables: _Tables = None, **options: Any) -> Result[TableLoad]:
+def sync(source: _Source = None, target: _Address = None, tables: _Tables = None, **options: Any) -> Result[TableLoad]:
     """Load what changed. The first run loads everything.
 
     If a table fails, the others are still loaded, and then an `Error` is raised that carries the result.
     """
     from tidegate.commands.sync import sync
 
-    return _logged(sync(source, target, tables, options, _Progress()))
+    return _logged(sync(_Call(source, target, tables, options), _Progress()))
 
 
-def plan(source: _Address, target: _Address, tables: _Tables = None, **options: Any) -> Result[TablePlan]:
+def plan(source: _Source = None, target: _Address = None, tables: _Tables = None, **options: Any) -> Result[TablePlan]:
     """Say what `sync` would do with these options, and why. Writes nothing."""
     from tidegate.commands.plan import plan
 
-    return plan(source, target, tables, options, _Progress())
+    return plan(_Call(source, target, tables, options), _Progress())
 
 
-def verify(source: _Address, target: _Address, tables: _Tables = None, **options: Any) -> Result[TableVerification]:
+def verify(
+    source: _Source = None, target: _Address = None, tables: _Tables = None, **options: Any
+) -> Result[TableVerification]:
     """Compare loaded tables with their source; `repair=True` mends them. Drift is a status, not an exception."""
     from tidegate.commands.verify import verify
 
-    return verify(source, target, tables, options, _Progress())
+    return verify(_Call(source, target, tables, options), _Progress())
 
 
-def backfill(source: _Address, target: _Address, tables: _Tables = None, **options: Any) -> Result[TableLoad]:
+def backfill(
+    source: _Source = None, target: _Address = None, tables: _Tables = None, **options: Any
+) -> Result[TableLoad]:
     """Load the range from `from_` up to `to` again, of the cursor or of the column `by`."""
     from tidegate.commands.backfill import backfill
 
-    return _logged(backfill(source, target, tables, options, _Progress()))
+    return _logged(backfill(_Call(source, target, tables, options), _Progress()))
 
 
-def status(target: _Address, tables: _Tables = None, **options: Any) -> Result[TableStatus]:
+def status(target: _Address = None, tables: _Tables = None, **options: Any) -> Result[TableStatus]:
     """Each table's watermark, last success and last failure."""
     from tidegate.commands.status import status
 
-    return status(target, tables, options, _Progress())
+    return status(_Call(None, target, tables, options), _Progress())
 
 
-def reset(target: _Address, tables: _Tables = None, **options: Any) -> Result[TableStatus]:
+def reset(target: _Address = None, tables: _Tables = None, **options: Any) -> Result[TableStatus]:
     """Set the watermark `to` a value, clear it, or `forget` the table. Touches no data."""
     from tidegate.commands.status import reset
 
-    return reset(target, tables, options, _Progress())
+    return reset(_Call(None, target, tables, options), _Progress())

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from tidegate import failpoints, transfer
-from tidegate.changes import Changes, Counts
+from tidegate.changes import Changes, Counts, Rows
 from tidegate.errors import Refusal
-from tidegate.filters import EVERYTHING, NOTHING, Filter, all_of
+from tidegate.filters import EVERYTHING, NOTHING, Filter, Groups, all_of
 from tidegate.job import Job
+from tidegate.layout import LOAD_ID
 from tidegate.modes import Landing, mode_for
 from tidegate.reshape import reshape
 from tidegate.source import Snapshot
@@ -18,22 +19,13 @@ def apply(
     snapshot: Snapshot, target: Transaction, job: Job, changes: Changes, advance: transfer.Advance
 ) -> tuple[Landing, Counts]:
     flow = job.flow
-    rows = snapshot.scan(flow.table, job.layout.sources, all_of(changes.rows, flow.scope, flow.due), changes.groups)
-
-    # With nothing to compare with, the rows go straight into the table. Only a full read may clear it.
-    if job.is_empty or (job.clears and changes.is_full):
-        cleared = (
-            target.execute(f"DELETE FROM {target.relation(job.existing)}") if job.existing and not job.is_empty else 0
-        )
-        landing = Landing(target, reshape(target, job), job)
-        failpoints.reach("altered")
-        read = transfer.send(rows, job.layout, target, landing.relation, advance)
-        failpoints.reach("staged")
-        counts = Counts(read, deleted=0 if flow.mode == "replace" else cleared) + mode_for(landing).settle(read)
-        target.create_index(landing.table, flow.index)
-        failpoints.reach("applied")
-        _guard_deletes(job, max(cleared - counts.inserted, 0), cleared)
-        return landing, counts
+    within, groups = all_of(flow.scope, flow.due), flow.key if flow.mode == "delete+insert" else changes.groups
+    is_grouped = groups and changes.rows not in (EVERYTHING, NOTHING)
+    rows = job.layout.rows(
+        snapshot, flow.table, Groups(groups, changes.rows, within) if is_grouped else all_of(changes.rows, within)
+    )
+    if job.is_empty or (job.clears and changes.is_full):  # only a full read may clear the table
+        return _fill(target, job, rows, advance)
 
     # Staged first, so that an ALTER keeps readers out for as short a time as it can.
     stage, read = transfer.stage(rows, job.layout, target, advance) if changes.rows != NOTHING else ("", 0)
@@ -44,6 +36,8 @@ def apply(
     if job.last is None or job.last.index != flow.index or changes.mends:
         counts += Counts(deleted=mode.take_over())
         target.create_index(landing.table, flow.index)
+    if job.layout.is_stamped and not (job.last and job.last.load_id):
+        landing.update({}, f"t.{LOAD_ID} IS NULL")  # or the next step would never see the rows from before
     if read:
         counts += mode.upsert(stage, changes.covers)
     failpoints.reach("applied")
@@ -53,6 +47,7 @@ def apply(
     deleted = mode.remove_absent(stage, all_of(changes.covers, within)) if changes.covers != NOTHING else 0
     if not changes.finds_deletes:
         complete = flow.track in ("xmin", "checksum") and flow.key_is_unique and changes.deletes_within == EVERYTHING
+        complete = complete or (flow.mode == "delete+insert" and changes.deletes_within == EVERYTHING)
         deleted += _remove_lost_keys(snapshot, landing, suspect_keys(snapshot, landing, complete), within)
     if deleted:
         left = target.count(landing.table, job.live) if "%" in (flow.options.max_deletes or "") else 0
@@ -60,12 +55,31 @@ def apply(
     return landing, counts + Counts(deleted=deleted)
 
 
+def _fill(target: Transaction, job: Job, rows: Rows, advance: transfer.Advance) -> tuple[Landing, Counts]:
+    """With nothing to compare with, rows go straight into the table, unless it has columns to compute."""
+    cleared = target.execute(f"DELETE FROM {target.relation(job.existing)}") if job.existing and not job.is_empty else 0
+    landing = Landing(target, reshape(target, job), job)
+    failpoints.reach("altered")
+    if job.layout.is_stamped or job.flow.mode == "scd2":
+        stage, read = transfer.stage(rows, job.layout, target, advance)
+        failpoints.reach("staged")
+        inserted = mode_for(landing).fill(stage)
+    else:
+        read = transfer.send(rows, job.layout, target, landing.relation, advance)
+        failpoints.reach("staged")
+        inserted = mode_for(landing).settle(read)
+    target.create_index(landing.table, job.flow.index)
+    failpoints.reach("applied")
+    _guard_deletes(job, max(cleared - inserted, 0), cleared)
+    return landing, Counts(read, inserted, deleted=0 if job.flow.mode == "replace" else cleared)
+
+
 def _remove_lost_keys(snapshot: Snapshot, landing: Landing, suspects: Filter, within: Filter) -> int:
     if suspects == NOTHING:
         return 0
     flow = landing.flow
-    layout = landing.job.layout.only(flow.key) if flow.key else landing.job.layout
-    keys = snapshot.scan(flow.table, layout.sources, all_of(suspects, flow.scope))
+    layout = landing.job.layout.only(flow.key) if flow.is_keyed else landing.job.layout
+    keys = layout.rows(snapshot, flow.table, all_of(suspects, flow.scope))
     stage, _ = transfer.stage(keys, layout, landing.target, lambda rows: None)
     return mode_for(landing).remove_absent(stage, all_of(suspects, within))
 
@@ -79,8 +93,8 @@ def _left_out(job: Job) -> str | None:
         return None
     if "deletes" in last.options:
         return f"--deletes {last.deletes}"
-    if "cursor" in last.options:
-        return f"--cursor {','.join(last.options['cursor'])}"
+    if last.recipe.cursor:
+        return f"--cursor {','.join(last.recipe.cursor)}"
     return None if options.mode else f"--mode {last.mode}"
 
 

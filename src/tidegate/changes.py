@@ -35,7 +35,6 @@ class Rows:
 
     columns: tuple[Column, ...]
     batches: Callable[[], Batches]
-    dialect: str = ""
     chunks: Callable[[], Generator[Chunk, None, None]] | None = None
 
 

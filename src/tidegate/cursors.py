@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal, InvalidOperation
@@ -70,11 +71,17 @@ def earlier(value: Value | None, span: timedelta | Decimal) -> Value | None:
 
 @dataclass(frozen=True)
 class Cursor:
-    column: str
+    """With several columns, its value is the greatest of those that are not NULL."""
+
+    columns: tuple[str, ...]
     facts: CursorFacts
     start: Value | None
     end: Value | None
     lookback: timedelta | Decimal
+
+    @property
+    def name(self) -> str:
+        return ",".join(self.columns)
 
     @property
     def kind(self) -> Kind:
@@ -82,11 +89,16 @@ class Cursor:
 
     def is_(self, op: Operator, value: Value | None) -> Filter:
         """The rows whose cursor compares so with `value`. No value sets no bound."""
-        return EVERYTHING if value is None else Compare(self.column, self.kind, op, value)
+        if value is None:
+            return EVERYTHING
+        tests = [Compare(name, self.kind, op, value) for name in self.columns]
+        if op.startswith(">") or len(tests) == 1:
+            return any_of(*tests)
+        return all_of(any_of(*tests), *(any_of(test, IsNull(test.column)) for test in tests))
 
     @property
     def is_null(self) -> Filter:
-        return IsNull(self.column)
+        return all_of(*map(IsNull, self.columns))
 
     @property
     def from_start(self) -> Filter:
@@ -105,13 +117,38 @@ class Cursor:
         last = "9999-12-31T23:59:59.999999" if self.kind in MOMENTS else "1e37"
         for within in (rows, all_of(rows, self.is_("<=", self.value(last)))):
             try:
-                return self.value(snapshot.extreme(table, "max", self.column, self.kind, within))
+                tops = (self.value(snapshot.extreme(table, "max", name, self.kind, within)) for name in self.columns)
+                return max((top for top in tops if top is not None), default=None)
             except ValueError:
                 continue
         return None
 
 
-def make_cursor(column: str, facts: CursorFacts, start: str | None, end: str | None, lookback: str | None) -> Cursor:
+def joint_facts(columns: Mapping[str, CursorFacts]) -> CursorFacts:
+    """What holds for the greatest of several columns."""
+    first, *others = facts = list(columns.values())
+    if not others:
+        return first
+    kinds = {one.kind for one in facts}
+    if len(kinds) > 1 and not kinds <= NUMBERS:
+        listed = " and ".join(f'"{name}" ({one.kind})' for name, one in columns.items())
+        raise UsageError(
+            f"--cursor takes the greater of its columns, so they must be of one kind, unlike {listed}. Ties lose no"
+            " row, so a timestamp needs no second column to break them.",
+            "bad_cursor",
+        )
+    return CursorFacts(
+        Kind.FLOAT if Kind.FLOAT in kinds else first.kind,
+        all(one.kept for one in facts),
+        next((one.unordered for one in facts if one.unordered), None),
+        warnings=tuple(warning for one in facts for warning in one.warnings),
+    )
+
+
+def make_cursor(
+    columns: tuple[str, ...], facts: CursorFacts, start: str | None, end: str | None, lookback: str | None
+) -> Cursor:
+    column = ",".join(columns)
     if facts.kind not in NUMBERS | MOMENTS:
         raise UsageError(
             f'cursor column "{column}" holds {facts.kind} values, which do not rise with time. Name a timestamp, date'
@@ -124,7 +161,7 @@ def make_cursor(column: str, facts: CursorFacts, start: str | None, end: str | N
     assert not isinstance(first, str) and not isinstance(last, str)
     if first is not None and last is not None and is_below(last, first):
         raise UsageError(f"--start {start} is after --end {end}.", "bad_option")
-    return Cursor(column, facts, first, last, _lookback(column, facts, lookback))
+    return Cursor(columns, facts, first, last, _lookback(column, facts, lookback))
 
 
 def _lookback(column: str, facts: CursorFacts, text: str | None) -> timedelta | Decimal:

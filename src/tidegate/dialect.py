@@ -37,6 +37,9 @@ class Dialect(ABC):
     def table(self, name: TableName) -> str:
         return f"{quote(name.schema)}.{quote(name.name)}"
 
+    def relation(self, table: Table) -> str:
+        return f"({table.query}\n)" if table.query else self.table(table.name)
+
     @abstractmethod
     def fold(self, name: str) -> str:
         """What the database makes of a name: two names with the same result are the same name."""
@@ -100,6 +103,19 @@ class Dialect(ABC):
 
     def compare(self, column: Column, test: filters.Compare) -> str:
         return f"{self.ordered(quote(column.name), column, test.kind)} {test.op} {self.literal(test.value)}"
+
+    def greatest(self, values: Sequence[str]) -> str:
+        """The greatest of those that are not NULL."""
+        return values[0] if len(values) == 1 else f"greatest({', '.join(values)})"
+
+    def instant(self, value: str, kind: Kind, zone: str) -> str:
+        """A timestamp as an instant, a plain one read in `zone`. NULL if it is infinite."""
+        if kind is Kind.TIMESTAMPTZ:
+            return f"CASE WHEN isfinite({value}) THEN {value} END"
+        return f"CASE WHEN isfinite({value}) THEN {value} AT TIME ZONE {self.text(zone)} END"
+
+    def just_after(self, instant: str) -> str:
+        return f"{instant} + INTERVAL '1 microsecond'"
 
     # Filters
 

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 
-from tidegate import failpoints
+from tidegate import failpoints, trackers
 from tidegate.applying import apply
-from tidegate.changes import Changes
+from tidegate.changes import Changes, Counts
 from tidegate.errors import Error, Transient
 from tidegate.flow import Flow
 from tidegate.job import Job, begin
@@ -18,15 +18,16 @@ from tidegate.progress import Progress
 from tidegate.reading import decide
 from tidegate.results import TableLoad, TableVerification
 from tidegate.schema import TableName
+from tidegate.shaping import describe
 from tidegate.source import Snapshot, Source
 from tidegate.state import Details, StateWriter
-from tidegate.target import Target, Transaction
-from tidegate.trackers import TRACKERS, Read
+from tidegate.target import Target
+from tidegate.trackers import Read
 from tidegate.values import Need
 
 
 def track(source: Source, target: Snapshot, job: Job) -> Read:
-    read = TRACKERS[job.flow.track](source, job)
+    read = trackers.mark(source, job)
     return lambda snapshot: decide(snapshot, job, read(snapshot))
 
 
@@ -62,7 +63,7 @@ def load(
             failpoints.reach("snapshot_open")
             for task, job, read in zip(tasks, jobs, reads, strict=True):
                 with blaming(task.into):
-                    if snapshot.existing(job.flow.table.name) != job.flow.table:
+                    if describe(snapshot, job.flow.table.name, job.flow.options) != job.flow.table:
                         raise Transient("The table was altered as the run began. Run again.", "source_changed")
                     changes = read(snapshot)
                     name = job.into.shown(target.default_schema)
@@ -84,7 +85,7 @@ def load(
                     )
                     for other in job.others:
                         store.forget(other)
-                    store.save(job.state, _details(transaction, landing, task), changes.position, result, task.command)
+                    store.save(job.state, _details(landing, counts, task), changes.position, result, task.command)
                     results.append(result)
                     started = time.monotonic()
         failpoints.reach("saved")
@@ -107,22 +108,27 @@ def _size(snapshot: Snapshot, job: Job, changes: Changes) -> int | None:
     return size if size is None or changes.is_full else round(size * snapshot.share(job.flow.table, changes.rows))
 
 
-def _details(transaction: Transaction, landing: Landing, task: Task) -> Details:
+def _details(landing: Landing, counts: Counts, task: Task) -> Details:
     flow, job = landing.flow, landing.job
-    columns, has_rows = tuple(column.saved for column in job.layout.columns), transaction.exists(landing.table)
-    if task.command != "sync" and job.last:  # options given to a backfill or repair are for that run alone
-        return replace(job.last, columns=columns, has_rows=has_rows)
-    table, stated = flow.table, flow.options.stored()
-    return Details(
-        flow.origin,
-        table.name,
-        table.lineage,
-        stated,
-        flow.track,
-        flow.mode,
-        flow.deletes,
-        flow.key,
-        columns,
-        flow.index,
-        has_rows,
+    details = Details(
+        source=flow.origin,
+        source_table=flow.table.name,
+        lineage=flow.table.lineage,
+        options=flow.options.stored(),
+        track=flow.track,
+        mode=flow.mode,
+        deletes=flow.deletes,
+        key=flow.key,
+        recipe=flow.recipe,
+        index=flow.index,
+        columns=tuple(column.saved for column in job.layout.columns),
+        inputs=tuple(column.saved for column in job.layout.inputs),
+        has_rows=landing.target.exists(landing.table),
+        load_id=job.load_id if job.layout.is_stamped else 0,
+        versions_issued=job.versions_issued + (counts.inserted + counts.updated if flow.mode == "scd2" else 0),
     )
+    if task.command == "sync" or not job.last:
+        return details
+    # Options given to a backfill or repair are for that run alone.
+    facts = ("columns", "inputs", "has_rows", "load_id", "versions_issued")
+    return replace(job.last, **{name: getattr(details, name) for name in facts})

@@ -80,3 +80,7 @@ class Blocked(BusyError):
 
 class FileHeld(Blocked):
     """The lock is on a whole file, so every table in it would wait alike."""
+
+
+class FetchAll(LoadError):
+    """A function source was asked for recent rows only, and the load turns out to need all."""

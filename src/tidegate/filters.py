@@ -74,6 +74,15 @@ EVERYTHING: Filter = All(())
 NOTHING: Filter = AnyOf(())
 
 
+@dataclass(frozen=True)
+class Groups:
+    """`rows`, and every other row that has the same values in `columns` as one of them. Only a scan takes this."""
+
+    columns: tuple[str, ...]
+    rows: Filter
+    within: Filter
+
+
 def all_of(*parts: Filter) -> Filter:
     kept = tuple(part for part in parts if part != EVERYTHING)
     if NOTHING in kept:

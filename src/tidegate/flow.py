@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
-from tidegate.cursors import Cursor, make_cursor
+from tidegate.cursors import Cursor, joint_facts, make_cursor
 from tidegate.dialect import listed
 from tidegate.errors import Refusal, UsageError
 from tidegate.filters import EVERYTHING, Filter
-from tidegate.options import TableOptions
+from tidegate.options import TableOptions, flag_of
 from tidegate.results import Notice
 from tidegate.schema import Table, TableName
-from tidegate.source import Identity, Source
+from tidegate.shaping import describe, may_drift, selected_columns
+from tidegate.source import Fetch, Identity, Source
+from tidegate.state import Recipe, State
 from tidegate.target import Index
+from tidegate.transforms import Transform, fingerprint, load_transform
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+_SAMPLE_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -27,6 +36,28 @@ class Flow:
     key: tuple[str, ...]
     cursor: Cursor | None
     warnings: tuple[Notice, ...]
+    selected: tuple[str, ...]  # the columns to read
+    transform: Transform | None
+    fetch: Fetch | None = None
+    sample: tuple[pa.RecordBatch, ...] = ()  # a few rows, to try a Python transform on
+
+    @property
+    def recipe(self) -> Recipe:
+        options = self.options
+        return Recipe(
+            options.cursor,
+            options.start,
+            () if options.columns == ("*",) else options.columns or (),
+            options.exclude or (),
+            tuple(options.history) if self.mode == "scd2" else (),
+            options.where and fingerprint(options.where),
+            self.transform.fingerprint if self.transform else None,
+        )
+
+    @property
+    def is_keyed(self) -> bool:
+        """Whether the target has one live row for each key."""
+        return bool(self.key) and (self.mode in ("merge", "scd2") or (self.mode == "replace" and self.key_is_unique))
 
     @property
     def key_is_unique(self) -> bool:
@@ -46,7 +77,7 @@ class Flow:
     @property
     def index(self) -> Index:
         if self.mode != "merge" or not self.key:
-            return Index(self.key or self.options.cursor)
+            return Index(self.key or (self.options.cursor if self.mode == "append" else ()))
         required = not any(self.table.column(name).nullable for name in self.key)
         return Index(self.key, unique=True, primary=required and self.key_is_unique)
 
@@ -65,7 +96,16 @@ def check_options(options: TableOptions) -> None:
             options.track not in (None, "cursor") and options.cursor,
             f"--track {options.track} does not use --cursor: leave one of them out",
         ),
-        (len(options.cursor) > 1, "--cursor takes one column"),
+        (options.query and not options.into, "--query needs --into, to name the target table"),
+        (options.query and options.track == "xmin", "--query has no xmin column, so it cannot have --track xmin"),
+        (
+            options.mode == "delete+insert" and options.deletes == "mark",
+            "--mode delete+insert removes the rows that it replaces, so it cannot have --deletes mark",
+        ),
+        *(
+            (getattr(options, name) and options.mode != "scd2", f"{flag_of(name)} needs --mode scd2")
+            for name in ("history_columns", "history_names")
+        ),
         *(
             (getattr(options, name) is not None and not options.cursor, f"--{name} is about a cursor: add --cursor")
             for name in ("start", "end", "lookback")
@@ -92,8 +132,27 @@ def check_options(options: TableOptions) -> None:
             raise UsageError(f"{message}.", "conflicting_options")
 
 
-def resolve(source: Source, table: Table, options: TableOptions) -> Flow:
-    for name, _ in options.type:
+def resolve(source: Source, name: TableName, options: TableOptions, state: State | None = None) -> Flow:
+    """`state` is needed only by a source that has to be told the watermark."""
+    fetch = source.fetch(name, options, state)
+    with source.snapshot() as look:
+        table = describe(look, name, options)
+    flow = replace(_settle(source, table, options), fetch=fetch)
+    if fetch and flow.track == "cursor" and flow.deletes != "ignore":
+        raise UsageError(
+            f"With --cursor a function yields only some rows, so it cannot have --deletes {flow.deletes}.",
+            "conflicting_options",
+        )
+    if flow.transform and flow.transform.function:
+        with source.snapshot() as look:
+            rows = look.scan(table, [table.column(one) for one in flow.selected], flow.scope, _SAMPLE_ROWS)
+            return replace(flow, sample=tuple(rows.batches()))
+    return flow
+
+
+def _settle(source: Source, table: Table, options: TableOptions) -> Flow:
+    transform = load_transform(options.transform, options.folder)
+    for name, _ in () if transform else options.type:
         table.column(name, "--type:")
     key = tuple(table.column(name, "key").name for name in options.key) or next(iter(table.keys), ())
     cursor, warnings = None, [Notice("table_caveat", caveat) for caveat in table.caveats]
@@ -106,10 +165,12 @@ def resolve(source: Source, table: Table, options: TableOptions) -> Flow:
     if not table.columns:
         raise UsageError("The table has no columns.", "no_such_column")
     if options.cursor:
-        facts = source.cursor_facts(table, table.column(options.cursor[0], "cursor"))
-        cursor = make_cursor(options.cursor[0], facts, options.start, options.end, options.lookback)
+        facts = joint_facts({name: source.cursor_facts(table, table.column(name, "cursor")) for name in options.cursor})
+        cursor = make_cursor(options.cursor, facts, options.start, options.end, options.lookback)
         warnings += facts.warnings
     mode = options.mode or "merge"
+    if not key and mode in ("scd2", "delete+insert"):
+        raise UsageError(f"--mode {mode} needs a --key, and the table has none.", "conflicting_options")
     if cursor and not key and mode == "merge":
         _refuse_keyless_cursor(table, options)
         mode = "append"
@@ -122,8 +183,8 @@ def resolve(source: Source, table: Table, options: TableOptions) -> Flow:
         )
     if options.deletes == "mark" and not key:
         raise UsageError("--deletes mark needs a --key, and the table has none.", "conflicting_options")
-    deletes = options.deletes or ("ignore" if mode == "append" or (cursor and mode == "merge") else "apply")
-    if cursor and mode == "merge" and not options.deletes:
+    deletes = options.deletes or ("ignore" if mode == "append" or (cursor and mode != "replace") else "apply")
+    if cursor and mode not in ("append", "replace") and not options.deletes:
         warnings.append(
             Notice(
                 "deletes_ignored",
@@ -140,7 +201,13 @@ def resolve(source: Source, table: Table, options: TableOptions) -> Flow:
             )
         warnings.append(Notice("hidden_rows", "Row-level security applies: only rows that this role sees are loaded."))
     track, why = _choose_tracker(source, table, options, mode, key)
-    return Flow(source.identity(), table, options, track, why, mode, deletes, key, cursor, tuple(warnings))
+    if track in ("cursor", "xmin") and options.where and may_drift(options.where):
+        message = "--where may come to pass a row that is not written, which only --track checksum would see."
+        warnings.append(Notice("moving_filter", message))
+    selected = selected_columns(table, options, key)
+    return Flow(
+        source.identity(), table, options, track, why, mode, deletes, key, cursor, tuple(warnings), selected, transform
+    )
 
 
 def _repeats(source: Source, table: Table, key: tuple[str, ...]) -> bool:
@@ -156,7 +223,7 @@ def _refuse_keyless_cursor(table: Table, options: TableOptions) -> None:
             "conflicting_options",
         )
     if table.is_view:
-        raise UsageError("A view with --cursor needs a --key, or --mode append.", "conflicting_options")
+        raise UsageError("A view or --query with --cursor needs a --key, or --mode append.", "conflicting_options")
 
 
 def _choose_tracker(
@@ -165,7 +232,7 @@ def _choose_tracker(
     if mode == "replace":
         return "full", "mode replace reads every row"
     if options.cursor:
-        return "cursor", f"cursor {options.cursor[0]}"
+        return "cursor", f"cursor {','.join(options.cursor)}"
     if options.track == "xmin" and not table.has_row_versions:
         raise UsageError(
             "--track xmin needs a PostgreSQL table that the role may read whole, not a view. Use --track checksum.",
@@ -175,6 +242,8 @@ def _choose_tracker(
         return str(options.track), f"{options.track}, as asked"
     if not table.has_row_versions:
         return "checksum", "checksum, since the source does not say which rows were written"
+    if options.where and may_drift(options.where):
+        return "checksum", "checksum, since --where may come to pass a row that is not written"
     if not key or not table.keys_hold or not any(set(unique) <= set(key) for unique in table.keys):
         return "checksum", "checksum, since no unique key ties a written row to its old copy"
     if table.hides_rows:

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import UTC, datetime
 
+from tidegate import refusals
 from tidegate.changes import Position
-from tidegate.cursors import is_below, parse_value
+from tidegate.cursors import Cursor, is_below, parse_value
+from tidegate.dialect import quote
 from tidegate.errors import Refusal
 from tidegate.filters import EVERYTHING, Filter, IsNull
 from tidegate.flow import Flow
-from tidegate.layout import DELETED_AT, Layout, check_length, plan_layout
-from tidegate.schema import Table, TableName
+from tidegate.layout import DELETED_AT, Layout
+from tidegate.mapping import check_length, plan_layout
+from tidegate.schema import TEXT, Table, TableName
 from tidegate.source import Snapshot
 from tidegate.state import Details, State
 from tidegate.values import Need
-
-_CHOICES = "Add --adopt to carry on with its rows, or --full-refresh to replace them."
 
 
 @dataclass(frozen=True)
@@ -32,12 +34,32 @@ class Job:
     position: Position | None
     restart: str | None  # why all must be read
     restart_is_asked: bool
+    versions_issued: int  # the highest surrogate key so far
+    now: datetime
+
+    @property
+    def load_id(self) -> int:
+        """Rises under the table's lock, so in commit order; and with the clock, so that it never restarts."""
+        return max(self.state.details.load_id + 1 if self.state.details else 0, int(self.now.timestamp() * 1000))
+
+    @property
+    def kept_cursor(self) -> Cursor | None:
+        """The cursor, if the target has its columns."""
+        return self.flow.cursor if all(map(self.keeps, self.flow.options.cursor)) else None
+
+    def keeps(self, name: str) -> bool:
+        """Whether the source's column is loaded under its name, as the same kind of value."""
+        loaded = next((column.type for column in self.layout.sources if column.name == name), None)
+        read = next((column.type for column in self.layout.reads if column.name == name), TEXT)
+        return loaded is not None and loaded.kind is read.kind
 
     @property
     def clears(self) -> bool:
         """Whether the rows that are there are removed first, not compared."""
         if self.flow.mode == "replace":
             return True
+        if self.flow.mode == "scd2":
+            return self.flow.options.full_refresh and not (self.state.details or self.others)
         unmatchable = not self.last or self.last.key != self.flow.key
         converted = any(column.is_converted for column in self.layout.columns)
         return self.flow.options.full_refresh and (unmatchable or converted)
@@ -49,7 +71,14 @@ class Job:
     @property
     def live(self) -> Filter:
         """The target rows that stand for a row of the source. Under `apply`, marked ones count, so that they go."""
-        return IsNull(DELETED_AT) if self.layout.marks_deletes and self.deletes != "apply" else EVERYTHING
+        return self.current if self.deletes != "apply" or self.flow.mode == "scd2" else EVERYTHING
+
+    @property
+    def current(self) -> Filter:
+        """The target rows that are neither old versions nor marked as deleted."""
+        if self.flow.mode == "scd2":
+            return IsNull(self.flow.options.history.valid_to)
+        return IsNull(DELETED_AT) if self.layout.marks_deletes else EVERYTHING
 
 
 def begin(target: Snapshot, flow: Flow, into: TableName, states: list[State], needs: Mapping[str, Need]) -> Job:
@@ -69,59 +98,34 @@ def begin(target: Snapshot, flow: Flow, into: TableName, states: list[State], ne
             "hidden_rows",
         )
     is_empty = existing is None or not target.exists(existing)
-    stranger = _stranger(flow, state, others, is_empty)
+    stranger = refusals.stranger(flow, state, others, is_empty)
     if stranger and existing and not (options.adopt or options.full_refresh):
         raise stranger
     last = state.details if existing and not stranger else None
+    earlier = state.details or next((other.details for other in others), None)
+    if existing and (earlier or not is_empty):
+        refusals.refuse_history_change(flow, existing, earlier)
+    if state.details:
+        refusals.refuse_exposure(flow, state.details)
     if last and not is_empty:
-        _refuse_changes(flow, last)
-    layout = plan_layout(flow, target, existing, state.details.columns if existing and state.details else (), needs)
-    same_tracker = last and last.track == flow.track and tuple(last.options.get("cursor", ())) == options.cursor
+        refusals.refuse_changes(flow, last)
+    layout = plan_layout(flow, target, existing, state.details if existing else None, needs)
+    same_tracker = last and last.track == flow.track and last.recipe.cursor == options.cursor
     position = state.position if same_tracker else None
     restart, asked = _restart(flow, state, last, is_empty, layout)
     if last and not same_tracker and not restart:
-        restart, asked = f"it was tracked by {' '.join([last.track, *last.options.get('cursor', ())])} before", False
-    return Job(flow, into, state, others, existing, is_empty, last, layout, position, restart, asked)
-
-
-def _stranger(flow: Flow, state: State, others: tuple[State, ...], is_empty: bool) -> Refusal | None:
-    """Why the target table is not this flow's to change."""
-    if others:
-        return Refusal(f'The target table belongs to the pipeline "{others[0].pipeline}". {_CHOICES}', "other_pipeline")
-    last = state.details
-    if last is None:
-        return (
-            None
-            if is_empty
-            else Refusal(f"The target table has rows that tidegate did not load. {_CHOICES}", "foreign_rows")
+        restart, asked = f"it was tracked by {' '.join([last.track, *last.recipe.cursor])} before", False
+    issued = earlier.versions_issued if earlier else 0
+    if flow.mode == "scd2" and not earlier and existing and existing.find(options.history.version_key):
+        issued = int(
+            target.query(target.select(existing, f"coalesce(max({quote(options.history.version_key)}), 0)"))[0][0]
         )
-    if not last.source.is_same(flow.origin):
-        cluster = " on another cluster" if last.source.name == flow.origin.name else ""
-        return Refusal(
-            f'It was loaded from another database: {last.source.engine} "{last.source.name}"{cluster}. {_CHOICES}',
-            "other_source",
-        )
-    if last.source_table != flow.table.name:
-        table = f"{last.source_table.schema}.{last.source_table.name}"
-        return Refusal(f'It was loaded from another table, "{table}". {_CHOICES}', "other_source")
-    return None
-
-
-def _refuse_changes(flow: Flow, last: Details) -> None:
-    if flow.options.full_refresh or flow.mode == "replace":
-        return
-    if set(last.key) != set(flow.key):
-        raise Refusal(
-            f"The key changed from ({', '.join(last.key)}) to ({', '.join(flow.key)}). Add --full-refresh to load"
-            " the table again under the new key.",
-            "key_changed",
-        )
-    if last.mode == "append" and flow.mode == "merge" and flow.key and not flow.options.mode:
-        raise Refusal(
-            "The last run had --mode append, and a merge would remove the older versions that it kept. State"
-            " --mode append, or --mode merge to remove them.",
-            "option_left_out",
-        )
+    job = Job(
+        flow, into, state, others, existing, is_empty, last, layout, position, restart, asked, issued, datetime.now(UTC)
+    )
+    if flow.cursor and not job.kept_cursor:
+        refusals.require_kept_cursor(flow)
+    return job
 
 
 def _restart(flow: Flow, state: State, last: Details | None, is_empty: bool, layout: Layout) -> tuple[str | None, bool]:
@@ -140,14 +144,17 @@ def _restart(flow: Flow, state: State, last: Details | None, is_empty: bool, lay
     if is_empty and last.has_rows:
         return "the target table was emptied", False
     if last.lineage != flow.table.lineage:
-        return "the source's table was replaced or its view redefined", False
+        return "the source's table was replaced or its view or query redefined", False
+    for name in ("where", "transform"):
+        if getattr(last.recipe, name) != getattr(flow.recipe, name):
+            return f"--{name} changed", False
     if last.mode != flow.mode:
         return f"the mode changed from {last.mode}", False
     if flow.track == "checksum" and last.deletes != flow.deletes != "ignore":
         return f"deletes changed from {last.deletes}", False
-    if flow.cursor and tuple(last.options.get("cursor", ())) == options.cursor and "start" in last.options:
+    if flow.cursor and last.recipe.cursor == options.cursor and last.recipe.start:
         start = flow.cursor.start
-        if start is None or is_below(start, parse_value(last.options["start"], flow.cursor.kind)):
+        if start is None or is_below(start, parse_value(last.recipe.start, flow.cursor.kind)):
             return "the start moved back", False
-    stale = [column.source.name for column in layout.columns if column.stale]
+    stale = [column.source.name for column in (*layout.inputs, *layout.columns) if column.stale]
     return (f'the values of "{stale[0]}" may have changed with its type', False) if stale else (None, True)

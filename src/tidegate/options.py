@@ -2,17 +2,29 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import Field, dataclass, field, fields
 from datetime import date, timedelta
 from decimal import Decimal
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from tidegate.errors import UsageError, did_you_mean
+from tidegate.transforms import name_of
 
+_FOR_ONE_RUN = ("full_refresh", "adopt")
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _NUMBER = r"\d{1,20}(?:\.\d{1,20})?"
+
+
+class History(NamedTuple):
+    """The names of the columns that `scd2` adds."""
+
+    version_key: str = "version_key"
+    valid_from: str = "valid_from"
+    valid_to: str = "valid_to"
+    is_current: str = "is_current"
 
 
 def duration(text: str) -> timedelta:
@@ -49,6 +61,37 @@ def _names(value: object) -> tuple[str, ...]:
     if not isinstance(value, list | tuple) or not value or len(set(map(_text, value))) < len(value):
         raise ValueError("column names, each once, such as a,b")
     return tuple(map(_text, value))
+
+
+def _names_or_none(value: object) -> tuple[str, ...]:
+    return () if value in ("", [], ()) else _names(value)
+
+
+def _history_names(value: object) -> tuple[tuple[str, str], ...]:
+    entries = [value] if isinstance(value, str) else list(value.items()) if isinstance(value, Mapping) else value
+    if isinstance(entries, list | tuple):
+        entries = [part for entry in entries for part in (_names(entry) if isinstance(entry, str) else [entry])]
+        pairs = [entry.split("=", 1) if isinstance(entry, str) else entry for entry in entries]
+        if len(pairs) == 4 and all(len(pair) == 1 for pair in pairs):
+            pairs = [(old, new) for old, (new,) in zip(History._fields, pairs, strict=True)]
+        if all(len(pair) == 2 and pair[0] in History._fields for pair in pairs):
+            renamed = {old: _text(new) for old, new in pairs}
+            if len({name.lower() for name in History(**renamed)}) == 4:
+                return tuple(sorted(renamed.items()))
+    raise ValueError(f"different new names for any of {', '.join(History._fields)}, such as valid_to=ends_at")
+
+
+def _zone(text: str) -> None:
+    from zoneinfo import ZoneInfo
+
+    try:
+        ZoneInfo(text)
+    except (KeyError, ValueError, OSError):
+        raise ValueError("a time zone's name, such as Europe/Berlin") from None
+
+
+def _code(value: object) -> str | Callable[[Any], Any]:
+    return value if callable(value) else _text(value)
 
 
 def _types(value: object) -> tuple[tuple[str, str], ...]:
@@ -120,7 +163,7 @@ def flag_of(name: str) -> str:
 class _Options:
     @classmethod
     def definitions(cls) -> dict[str, Field[Any]]:
-        return {definition.name: definition for definition in fields(cls)}
+        return {definition.name: definition for definition in fields(cls) if definition.metadata}
 
     @classmethod
     def parse(cls, given: Mapping[str, object]) -> Self:
@@ -143,7 +186,9 @@ class TableOptions(_Options):
     track: str | None = _choice(
         ("auto", "cursor", "xmin", "checksum", "full"), "How changes are found (cursor if one is named, else auto)."
     )
-    cursor: tuple[str, ...] = _option(_names, "COLUMN", "A timestamp, date or rising number that marks changes.", ())
+    cursor: tuple[str, ...] = _option(
+        _names, "COLUMNS", "A timestamp, date or rising number that marks changes; a,b is the greater of two.", ()
+    )
     start: str | None = _option(_text, "VALUE", "Load no cursor value below this.")
     end: str | None = _option(_text, "VALUE", "Load no cursor value above this; later rows wait for a later run.")
     lookback: str | None = _option(
@@ -152,12 +197,23 @@ class TableOptions(_Options):
         "Re-read this much, for rows that arrive with an old stamp: 30s, 3h, 2d, or a number for a number cursor.",
     )
     key: tuple[str, ...] = _option(_names, "COLUMNS", "Columns that identify a row (the primary key).", ())
-    mode: str | None = _choice(("merge", "append", "replace"), "How rows are applied (merge).")
+    mode: str | None = _choice(("merge", "append", "replace", "delete+insert", "scd2"), "How rows are applied (merge).")
     deletes: str | None = _choice(
         ("apply", "mark", "ignore"), "What happens to rows that the source lost (apply; ignore under a cursor)."
     )
     max_deletes: str | None = _option(
         _checked(_delete_limit), "LIMIT", "Fail, changing nothing, above this count (500) or share (10%) of deletes."
+    )
+    columns: tuple[str, ...] | None = _option(_names, "COLUMNS", "Load only these columns; * is all.")
+    exclude: tuple[str, ...] | None = _option(
+        _names_or_none, "COLUMNS", "Never select these, and remove them from the target."
+    )
+    where: str | None = _option(
+        _text, "SQL", "A row filter in the source's SQL. A row that leaves it counts as deleted."
+    )
+    query: str | None = _option(_text, "SQL", "A SELECT in place of a table; needs --into.")
+    transform: str | Callable[[Any], Any] | None = _option(
+        _code, "CODE", "A DuckDB SELECT ... FROM changes, row by row; or module:function, on Arrow tables; or none."
     )
     into: str | None = _option(_text, "TABLE", "The target table (as the source).")
     schema: str | None = _option(_text, "SCHEMA", "The target schema (as the source).")
@@ -167,16 +223,36 @@ class TableOptions(_Options):
     )
     on_reload: str = _choice(("run", "fail"), "What to do when a full read is needed that nobody asked for.", "run")
     full_above: str | None = _option(_checked(share), "SHARE", "Read the table whole when this share of it changed.")
+    stamp: bool = _flag("Add _load_id and _loaded_at to the rows that a load changes.")
+    history_columns: tuple[str, ...] = _option(
+        _names, "COLUMNS", "scd2: only these open a version (all but the cursor); the rest are overwritten.", ()
+    )
+    history_names: tuple[tuple[str, str], ...] = _option(
+        _history_names, "OLD=NEW", "scd2: other names for its columns, as in valid_from=since,valid_to=until.", ()
+    )
+    timezone: str = _option(_checked(_zone, unless="UTC"), "ZONE", "scd2: the zone of a plain timestamp cursor.", "UTC")
     full_refresh: bool = _flag("Read all and make the target equal the source.")
     adopt: bool = _flag("Carry on with rows that this pipeline did not load from this source.")
 
+    templates: tuple[tuple[str, Any], ...] = ()  # options that a file gave with variables in them, unexpanded
+    folder: str = ""  # of that file
+
+    @property
+    def history(self) -> History:
+        return History(**dict(self.history_names))
+
     def stored(self) -> dict[str, Any]:
-        """The stated options that outlast a run, as JSON can hold them."""
-        return {
+        """The stated options that outlast a run, as JSON holds them. What a variable held is not among them."""
+        stated = {
             name: getattr(self, name)
             for name, definition in self.definitions().items()
-            if getattr(self, name) != definition.default and name not in ("full_refresh", "adopt")
+            if getattr(self, name) != definition.default and name not in _FOR_ONE_RUN
         }
+        if callable(self.transform):
+            stated["transform"] = name_of(self.transform)
+        if templates := {name: raw for name, raw in self.templates if name in stated}:
+            stated |= templates | {"variables_in": sorted(templates)}
+        return dict(json.loads(json.dumps(stated)))
 
 
 @dataclass(frozen=True)
@@ -220,6 +296,11 @@ _STATE = _some("pipeline", "state_schema", "retries", "timeout")
 _OVERRIDES = _some(
     "track", "cursor", "start", "end", "lookback", "key", "mode", "deletes", "max_deletes", "jobs", "primary"
 )
+_OVERRIDES |= _some("transform")
+
+FILE_DEFAULTS = tuple(name for name in TableOptions.definitions() if name not in _FOR_ONE_RUN)
+FILE_ENTRY = ("table", *FILE_DEFAULTS)
+FILE_TOP = ("source", "target", "defaults", "tables", "pipeline", *RunOptions.definitions())
 
 ACCEPTED = {
     "sync": _SYNC,
@@ -233,5 +314,5 @@ ACCEPTED = {
 
 def reject_unknown(given: Mapping[str, object], command: str) -> None:
     for name in given.keys() - ACCEPTED[command].keys():
-        hint = did_you_mean(name, [*ACCEPTED[command], "tables"])
+        hint = did_you_mean(name, [*ACCEPTED[command], "tables", "config"])
         raise UsageError(f'{command} has no option "{name}".{hint}', "bad_option")

@@ -38,6 +38,10 @@ def decide(snapshot: Snapshot, job: Job, changes: Changes) -> Changes:
 def _column_to_fill(snapshot: Snapshot, job: Job, changes: Changes) -> str | None:
     """A new column that has a value in a row which the tracker would not read."""
     added = [change.column for change in job.layout.changes if change.change == "added"]
+    if job.flow.transform and not job.is_empty:
+        for name in added:
+            if job.flow.transform.function or not job.flow.table.find(name):
+                return name  # it may be computed from anything
     table, filled = job.flow.table, all_of(any_of(*map(NotNull, added)), job.flow.scope)
     if job.is_empty or snapshot.count(table, filled) == snapshot.count(table, all_of(filled, changes.rows)):
         return None

@@ -6,7 +6,7 @@ from contextlib import closing
 from dataclasses import replace
 
 from tidegate.errors import Refusal
-from tidegate.filters import NotNull
+from tidegate.filters import EVERYTHING, NotNull
 from tidegate.job import Job
 from tidegate.layout import Mapped
 from tidegate.schema import Kind, Table
@@ -24,9 +24,13 @@ def reshape(target: Transaction, job: Job) -> Table:
     if loaded_before and loaded_before.index.columns and loaded_before.index != job.flow.index:
         target.drop_index(table, loaded_before.index)
         table = target.existing(job.into)
+    for change in layout.changes:
+        if change.change == "removed":
+            target.drop_column(table, change.column)
+            table = target.existing(job.into)
     for column in layout.columns:
         if column.before and column.is_retyped:
-            if job.clears or job.is_empty:
+            if job.clears or job.is_empty or _is_recomputed(job, column):
                 value = f"CAST(NULL AS {column.target.native or 'TEXT'})"
             else:
                 _check_conversion(target, job, table, column)
@@ -39,6 +43,13 @@ def reshape(target: Transaction, job: Job) -> Table:
             table = replace(table, columns=(*table.columns, added))
     planned = {column.name: column for column in layout.targets}
     return replace(table, columns=tuple(planned.get(column.name, column) for column in table.columns))
+
+
+def _is_recomputed(job: Job, column: Mapped) -> bool:
+    """Whether a new transform gives every row that stays a new value, so that the old ones need not fit."""
+    is_new = job.last is not None and job.last.recipe.transform != job.flow.recipe.transform
+    replaces_all = job.flow.mode == "merge" and job.deletes == "apply" and job.flow.scope == job.flow.due == EVERYTHING
+    return is_new and replaces_all and column.is_converted and column.target.name not in job.flow.key
 
 
 def _check_conversion(target: Transaction, job: Job, table: Table, column: Mapped) -> None:

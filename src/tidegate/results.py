@@ -17,7 +17,7 @@ class Notice:
 @dataclass(frozen=True)
 class SchemaChange:
     column: str
-    change: str  # added, dropped, widened, converted, or retyped (in the source alone)
+    change: str  # added, dropped, removed, widened, converted, or retyped (in the source alone)
     message: str
 
 

@@ -65,7 +65,7 @@ class Link:
     def renew(self) -> None:
         """After a failure a server's connection may be dead or mid-stream. A file's is sound, and keeps its lock."""
         for end in (self.source, self.target):
-            if not end.endpoint.is_file:
+            if not (end.endpoint.is_file or end.endpoint.function):
                 end.close()
 
 

@@ -119,6 +119,8 @@ class Table:
     lineage: str = ""  # differs when the table was replaced or the view redefined
     parts: tuple[int, ...] = ()  # its partitions and children
     caveats: tuple[str, ...] = ()
+    query: str | None = None  # a SELECT that stands in for the table
+    where: str | None = None  # only rows that pass this count as the table's
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tidegate.changes import Batches, Chunk, Position, Rows
 from tidegate.dialect import Dialect, quote
 from tidegate.errors import UsageError
-from tidegate.filters import EVERYTHING, NOTHING, Filter, Ranges
+from tidegate.filters import EVERYTHING, NOTHING, Filter, Groups, Ranges, Raw, Value, all_of
 from tidegate.results import Notice
-from tidegate.schema import Column, Kind, Listed, Table, TableName
+from tidegate.schema import OWN_PREFIX, Column, Kind, Listed, Table, TableName
+
+if TYPE_CHECKING:
+    from tidegate.options import TableOptions
+    from tidegate.state import State
 
 Row = tuple[Any, ...]
 
@@ -63,6 +67,14 @@ class VersionMark:
     refilled: bool = False  # the table was truncated or rewritten, so written rows may have any cursor value
 
 
+@dataclass(frozen=True)
+class Fetch:
+    """What a source that must be asked in advance was asked for."""
+
+    since: Value | None  # None is everything
+    state_version: int
+
+
 class Snapshot(ABC):
     """One consistent view of a database. Only one of its streams may be open at a time."""
 
@@ -77,6 +89,9 @@ class Snapshot(ABC):
     @abstractmethod
     def column_of_type(self, name: str, native: str) -> Column:
         """Describe a column of a type that the user named, or raise `UsageError`."""
+
+    @abstractmethod
+    def describe_query(self, sql: str) -> tuple[Column, ...]: ...
 
     def existing(self, name: TableName) -> Table:
         table = self.describe(name)
@@ -96,40 +111,40 @@ class Snapshot(ABC):
         return value
 
     def relation(self, table: Table) -> str:
-        return self.dialect.table(table.name)
+        return self.dialect.relation(table)
 
     def select(self, table: Table, outputs: str, rows: Filter = EVERYTHING) -> str:
-        return f"SELECT {outputs} FROM {self.relation(table)} AS t WHERE {self.dialect.where(table, rows)}"
+        """The table goes by its own name, which the user's `where` may use."""
+        condition = self.dialect.where(table, all_of(rows, Raw(table.where) if table.where else EVERYTHING))
+        return f"SELECT {outputs} FROM {self.relation(table)} AS {quote(table.name.name)} WHERE {condition}"
 
-    def scan(self, table: Table, columns: Sequence[Column], rows: Filter, groups: Sequence[str] = ()) -> Rows:
-        """`rows`, and with `groups` all other rows that share those columns' values with one of them."""
+    def scan(self, table: Table, columns: Sequence[Column], rows: Filter | Groups, limit: int | None = None) -> Rows:
+        def sql(output: Callable[[str, Column], str]) -> str:
+            outputs = ", ".join(output(f"{quote(table.name.name)}.{quote(one.name)}", one) for one in columns)
+            parts = self._groups(table, rows) if isinstance(rows, Groups) else [rows]
+            whole = " UNION ALL ".join(self.select(table, outputs, part) for part in parts)
+            return whole if limit is None else f"{whole} LIMIT {limit}"
 
-        def sql(outputs: list[str]) -> str:
-            if not groups or rows in (EVERYTHING, NOTHING):
-                return self.select(table, ", ".join(outputs), rows)
-            return self._select_groups(table, ", ".join(outputs), rows, groups)
-
-        rendered = sql([self.dialect.render(f"t.{quote(column.name)}", column) for column in columns])
-        native = sql([self.native(f"t.{quote(column.name)}", column) for column in columns])
         return Rows(
-            tuple(columns), lambda: self.batches(rendered, columns), self.dialect.name, lambda: self.chunks(native)
+            tuple(columns),
+            lambda: self.batches(sql(self.dialect.render), columns),
+            lambda: self.chunks(sql(self.native)),
         )
 
-    def _select_groups(self, table: Table, outputs: str, rows: Filter, groups: Sequence[str]) -> str:
-        # Groups with a NULL get a query of their own, which leaves the first one plain enough for an index.
-        picked = ", ".join(f"{quote(name)} AS g{number}" for number, name in enumerate(groups))
-        changed = self.select(table, picked, rows)
-        own = [f"t.{quote(name)}" for name in groups]
-        start = f"SELECT {outputs} FROM {self.relation(table)} AS t WHERE"
-        sql = f"{start} ({', '.join(own)}) IN ({changed})"
-        if any(table.column(name).nullable for name in groups):
-            with_null = " OR ".join(f"g{number} IS NULL" for number in range(len(groups)))
-            same = " AND ".join(self.dialect.equal_or_null(name, f"c.g{number}") for number, name in enumerate(own))
-            sql += (
-                f" UNION ALL {start} ({' OR '.join(f'{name} IS NULL' for name in own)})"
-                f" AND EXISTS (SELECT 1 FROM ({changed}) AS c WHERE ({with_null}) AND {same})"
+    def _groups(self, table: Table, groups: Groups) -> list[Filter]:
+        """Groups with a NULL get a query of their own, which leaves the first one plain enough for an index."""
+        slots = [f"{OWN_PREFIX}{number}" for number in range(len(groups.columns))]
+        own = [f"{quote(table.name.name)}.{quote(name)}" for name in groups.columns]
+        picked = ", ".join(f"{name} AS {slot}" for name, slot in zip(own, slots, strict=True))
+        changed = self.select(table, picked, all_of(groups.rows, groups.within))
+        parts = [f"({', '.join(own)}) IN ({changed})"]
+        if any(table.column(name).nullable for name in groups.columns):
+            same = " AND ".join(map(self.dialect.equal_or_null, own, slots))
+            parts.append(
+                f"({' OR '.join(f'{name} IS NULL' for name in own)}) AND EXISTS (SELECT 1 FROM ({changed})"
+                f" AS {OWN_PREFIX}changed WHERE ({' OR '.join(f'{slot} IS NULL' for slot in slots)}) AND {same})"
             )
-        return sql
+        return [all_of(Raw(part), groups.within) for part in parts]
 
     def count(self, table: Table, rows: Filter = EVERYTHING) -> int:
         return 0 if rows == NOTHING else int(self.query(self.select(table, "count(*)", rows))[0][0])
@@ -168,6 +183,10 @@ class Source(ABC):
 
     @abstractmethod
     def identity(self) -> Identity: ...
+
+    def fetch(self, table: TableName, options: TableOptions, state: State | None) -> Fetch | None:
+        """Make the table describable, where the source is no database. `state` is a moment old, and unlocked."""
+        return None
 
     def started(self) -> object:
         """Tells a running server from its clones."""

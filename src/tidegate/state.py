@@ -52,6 +52,22 @@ class LoadedColumn:
 
 
 @dataclass(frozen=True)
+class Recipe:
+    """The options that decide which rows and columns were loaded, with their variables expanded."""
+
+    cursor: tuple[str, ...] = ()
+    start: str | None = None
+    columns: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    history: tuple[str, ...] = ()
+    where: str | None = None  # this and the next are digests, since a variable in them may be a secret
+    transform: str | None = None
+
+    def selects(self, column: str) -> bool:
+        return column not in self.exclude and (not self.columns or column in self.columns)
+
+
+@dataclass(frozen=True)
 class Details:
     """How the last successful run loaded the table."""
 
@@ -66,25 +82,32 @@ class Details:
     columns: tuple[LoadedColumn, ...]
     index: Index
     has_rows: bool
+    recipe: Recipe
+    inputs: tuple[LoadedColumn, ...]  # of the transform, if there is one
+    load_id: int  # the last one stamped; 0 if none was
+    versions_issued: int
 
     def dump(self) -> str:
-        columns = [vars(column) | {"type": column.type.dump()} for column in self.columns]
-        return json.dumps(asdict(self) | {"columns": columns})
+        lists = {
+            name: [vars(column) | {"type": column.type.dump()} for column in columns]
+            for name, columns in (("columns", self.columns), ("inputs", self.inputs))
+        }
+        return json.dumps(asdict(self) | lists)
 
     @staticmethod
     def load(text: str) -> Details:
         stored = json.loads(text)
-        stored |= {
-            "source": Identity(**stored["source"]),
-            "source_table": TableName(**stored["source_table"]),
-            "key": tuple(stored["key"]),
-            "index": Index(**stored["index"] | {"columns": tuple(stored["index"]["columns"])}),
-            "columns": tuple(
-                LoadedColumn(**column | {"type": Type.load(column["type"]), "lineage": tuple(column["lineage"])})
-                for column in stored["columns"]
-            ),
-        }
-        return Details(**stored)
+        for name in ("columns", "inputs"):
+            stored[name] = tuple(
+                LoadedColumn(**_frozen(one | {"type": Type.load(one["type"])})) for one in stored[name]
+            )
+        for name, kind in (("source", Identity), ("source_table", TableName), ("index", Index), ("recipe", Recipe)):
+            stored[name] = kind(**_frozen(stored[name]))
+        return Details(**_frozen(stored))
+
+
+def _frozen(stored: dict[str, Any]) -> dict[str, Any]:
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in stored.items()}
 
 
 @dataclass(frozen=True)

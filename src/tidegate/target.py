@@ -84,6 +84,9 @@ class Transaction(Snapshot):
     def add_column(self, table: Table, column: Column) -> None:
         self.execute(f"ALTER TABLE {self.relation(table)} ADD COLUMN {self.definitions([column])}")
 
+    def drop_column(self, table: Table, name: str) -> None:
+        self.execute(f"ALTER TABLE {self.relation(table)} DROP COLUMN {quote(name)}")
+
     def create_temporary(self, name: str, definition: str) -> None:
         self.execute(f"CREATE TEMPORARY TABLE {name} {definition}")
 

@@ -37,24 +37,21 @@ def send(rows: Rows, layout: Layout, target: Transaction, relation: str, advance
         from tidegate.values.fit import fit_batch
 
         for batch in batches:
-            yield fit_batch(batch, rows.columns, layout.targets, target.dialect)
+            yield fit_batch(batch, rows.columns, layout.staged, target.dialect)
             count(len(batch))
 
-    same_types = all(
-        column.source.native == column.target.native and not column.saved.widened for column in layout.columns
-    )
-    if rows.chunks and rows.dialect == target.dialect.name and same_types:
+    if rows.chunks and layout.is_native:
         with closing(rows.chunks()) as chunks:
             if some_chunks := unless_empty(chunks):
-                target.write_chunks(relation, layout.targets, counted(some_chunks))
+                target.write_chunks(relation, layout.staged, counted(some_chunks))
     else:
         with closing(rows.batches()) as batches:
             if some_batches := unless_empty(batches):
-                target.write(relation, layout.targets, fitted(some_batches))
+                target.write(relation, layout.staged, fitted(some_batches))
     return sent
 
 
 def stage(rows: Rows, layout: Layout, target: Transaction, advance: Advance) -> tuple[str, int]:
     """A temporary table that holds `rows`, and their number."""
-    relation = target.temporary(f"({target.definitions(layout.targets)})")
+    relation = target.temporary(f"({target.definitions(layout.staged)})")
     return relation, send(rows, layout, target, relation, advance)

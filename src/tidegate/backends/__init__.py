@@ -6,18 +6,18 @@ import importlib
 import os
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
+from tidegate.call import Address
 from tidegate.errors import UsageError, did_you_mean, mask
 from tidegate.options import RunOptions
 from tidegate.target import Target
 
 Access = Literal["read", "write"]
-Address = str | os.PathLike[str]
 _SUFFIXES = {".duckdb": "duckdb", ".ddb": "duckdb", ".db": "sqlite", ".sqlite": "sqlite", ".sqlite3": "sqlite"}
 _FORMS = "Use postgresql://user@host/database, a .duckdb file, or a .db, .sqlite or .sqlite3 file."
 
@@ -27,6 +27,7 @@ class Endpoint:
     backend: str
     address: str = field(repr=False)  # a URL, which may hold a password, or a path
     is_file: bool = False
+    function: Callable[..., Any] | None = None
 
     def __str__(self) -> str:
         return mask(self.address)
@@ -60,6 +61,10 @@ class Endpoint:
 
     def connect(self, access: Access, options: RunOptions) -> Target:
         """A new connection. Only `write` access creates a missing file."""
+        if self.function:
+            from tidegate.backends.function import Function
+
+            return Function(self.function, options)
         if access == "read":
             self.require()
         self._require_folder()
@@ -69,13 +74,16 @@ class Endpoint:
         return connection
 
 
-def endpoint(written: Address) -> Endpoint:
+def endpoint(written: Address, folder: str = "") -> Endpoint:
+    """A relative path starts from `folder`."""
+    if callable(written):
+        return Endpoint("function", getattr(written, "__name__", "function"), function=written)
     if not isinstance(written, str | os.PathLike):
         raise UsageError(f"A {type(written).__name__} is no database address. {_FORMS}", "bad_endpoint")
     text = os.fspath(written)
     url = re.match(r"([A-Za-z][\w.-]*)(?:\+\w+)?://(.*)", text, re.DOTALL)
     if not url:
-        return _file(text, None)
+        return _file(text, None, folder)
     scheme, rest = url[1].lower(), url[2]
     if scheme in ("postgresql", "postgres"):
         return Endpoint("postgres", f"postgresql://{rest}")
@@ -83,11 +91,11 @@ def endpoint(written: Address) -> Endpoint:
         raise UsageError(f'tidegate does not know "{scheme}://". {_FORMS}', "bad_endpoint")
     if not rest.startswith("/"):
         raise UsageError(f"Write {scheme}:///relative/path or {scheme}:////absolute/path.", "bad_endpoint")
-    return _file(rest[1:], scheme)
+    return _file(rest[1:], scheme, folder)
 
 
-def _file(path: str, backend: str | None) -> Endpoint:
-    path = os.path.expanduser(path)
+def _file(path: str, backend: str | None, folder: str) -> Endpoint:
+    path = path if path in ("", ":memory:") else os.path.join(folder, os.path.expanduser(path))
     if os.path.isdir(path) or path in ("", ":memory:") or "\0" in path:
         raise UsageError(f'"{path}" is not a database file. {_FORMS}', "bad_endpoint")
     try:

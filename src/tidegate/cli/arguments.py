@@ -56,6 +56,12 @@ COMMANDS = {
         ("target",),
         ("$DWH -t orders --to 2026-03-01", "$DWH -t orders --forget"),
     ),
+    "init": Command(
+        "Write a commented tidegate.yaml from what the source has.",
+        ("source", "target"),
+        ("postgresql://app@db/shop shop.duckdb", "$SRC $DWH -t 'sales.*' -c sales.yaml"),
+    ),
+    "json-schema": Command("Print a JSON Schema of tidegate.yaml, for editors.", (), ("> tidegate.schema.json",)),
     "demo": Command("See it work, on a small shop that it makes itself.", (), ("", "--keep demo")),
 }
 
@@ -81,20 +87,25 @@ def _add_command(commands: argparse._SubParsersAction[_Parser], name: str, comma
     )
     parser.prog = f"tidegate {name}"
     for address in command.addresses:
-        parser.add_argument(address, metavar=address.upper(), help=_ADDRESSES[address])
+        parser.add_argument(
+            address, metavar=address.upper(), nargs=None if name == "init" else "?", help=_ADDRESSES[address]
+        )
     if name == "demo":
         parser.add_argument("--keep", metavar="FOLDER", help="Leave the demo's files in this new folder.")
-    else:
-        whose = "source" if name in ("sync", "plan") else "target"
+    elif command.addresses:
+        file = "The file to write" if name == "init" else "The pipeline file, which names the endpoints and tables"
+        parser.add_argument("-c", "--config", metavar="FILE", help=f"{file} (tidegate.yaml).")
+        whose = "source" if name in ("sync", "plan", "init") else "target"
         help = f"A {whose} table; repeatable. schema.name and wildcards work."
         parser.add_argument("-t", "--table", dest="tables", action="append", metavar="TABLE", help=help)
+    if name in ACCEPTED:
         for option, definition in ACCEPTED[name].items():
             metavar, help = definition.metadata["metavar"], definition.metadata["help"].replace("%", "%%")
             if not metavar:
                 parser.add_argument(flag_of(option), dest=option, action="store_const", const=True, help=help)
             else:
                 default = f" Default: {definition.default}." if definition.default else ""
-                action = "append" if option == "type" else "store"
+                action = "append" if "=" in metavar else "store"
                 parser.add_argument(flag_of(option), dest=option, action=action, metavar=metavar, help=help + default)
         parser.add_argument("--json", action="store_true", help="Print one JSON object, and nothing else, on stdout.")
     parser.add_argument("-v", "--verbose", action="store_true", help="Print each step and its SQL on stderr.")
@@ -127,8 +138,12 @@ def parse(words: list[str]) -> argparse.Namespace:
     if words and not words[0].startswith("-") and words[0] not in COMMANDS:
         raise UsageError(f'There is no command "{words[0]}".{did_you_mean(words[0], COMMANDS)} See tidegate --help.')
     arguments, unknown = parser().parse_known_args(words)
+    for address in COMMANDS[arguments.command].addresses if arguments.command else ():
+        # Before Python 3.12, argparse gives up on an optional positional at the first option.
+        if getattr(arguments, address) is None and unknown and not unknown[0].startswith("-"):
+            setattr(arguments, address, unknown.pop(0))
     if unknown:
-        flags = map(flag_of, [*ACCEPTED.get(arguments.command, ()), "table", "json", "verbose", "debug"])
+        flags = map(flag_of, [*ACCEPTED.get(arguments.command, ()), "table", "config", "json", "verbose", "debug"])
         hint = (
             did_you_mean(unknown[0].partition("=")[0], flags) if unknown[0].startswith("-") else " Name tables with -t."
         )

@@ -11,6 +11,7 @@ import signal
 import sys
 from typing import Any, NoReturn
 
+from tidegate.call import Call
 from tidegate.cli import arguments, output
 from tidegate.errors import Error, mask
 from tidegate.options import ACCEPTED
@@ -23,15 +24,31 @@ _INTERRUPTED = "Interrupted. What had not been committed was rolled back; run ag
 def execute(given: argparse.Namespace) -> Result[Any]:
     name = given.command
     function = getattr(importlib.import_module(f"tidegate.commands.{'status' if name == 'reset' else name}"), name)
-    addresses = [getattr(given, address) for address in arguments.COMMANDS[name].addresses]
-    options = {option: getattr(given, option) for option in ACCEPTED[name]}
+    options = {option: getattr(given, option) for option in (*ACCEPTED[name], "config")}
     progress = Progress()
     if sys.stderr.isatty() and not given.verbose:
         from tidegate.cli.bar import Bars
 
         progress = Bars()
-    result: Result[Any] = function(*addresses, given.tables, options, progress)
+    result: Result[Any] = function(Call(getattr(given, "source", None), given.target, given.tables, options), progress)
     return result
+
+
+def _set_up(given: argparse.Namespace) -> None:
+    """The commands that have no result of tables."""
+    if given.command == "demo":
+        from tidegate.cli.demo import demo
+
+        demo(given.keep, execute)
+    elif given.command == "init":
+        from tidegate.commands.init import init
+
+        path, count = init(given.source, given.target, given.tables, given.config)
+        print(f"Wrote {path}, with {count:,} table{'s' * (count != 1)}. Review it, then run tidegate sync.")
+    else:
+        from tidegate.pipeline.json_schema import json_schema
+
+        print(json.dumps(json_schema(), indent=2))
 
 
 class _Lines(logging.Handler):
@@ -53,10 +70,8 @@ def _run(words: list[str]) -> tuple[Result[Any] | None, int]:
         if given.command is None:
             arguments.parser().print_help()
             return None, 2
-        if given.command == "demo":
-            from tidegate.cli.demo import demo
-
-            demo(given.keep, execute)
+        if given.command not in ACCEPTED:
+            _set_up(given)
             return None, 0
         result = execute(given)
         return result, 0 if result.status == "ok" else 3

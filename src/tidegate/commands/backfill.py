@@ -2,45 +2,44 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 
-from tidegate.backends import Address, endpoint
+from tidegate.call import Call
 from tidegate.changes import Changes
-from tidegate.commands.loaded import kept_position, pick_loaded, repeat_request, require_in_step, with_finder
-from tidegate.commands.loading import Request, flow_of, load_group
+from tidegate.commands.loaded import (
+    kept_position,
+    pick_loaded,
+    repeat_request,
+    require_in_step,
+    require_same_transform,
+    with_finder,
+)
+from tidegate.commands.loading import Request, load_group
 from tidegate.commands.outcome import Outcome, carrying_a_result, conclude, failed
-from tidegate.cursors import given_value, is_below
+from tidegate.cursors import given_value, is_below, joint_facts, make_cursor
 from tidegate.errors import Error, UsageError
-from tidegate.filters import Compare, Value, all_of
+from tidegate.filters import NOTHING, Value, all_of
 from tidegate.flow import Flow
 from tidegate.job import Job
-from tidegate.options import BackfillOptions, RunOptions, reject_unknown
+from tidegate.options import BackfillOptions
+from tidegate.pipeline import read_call
 from tidegate.progress import Progress
 from tidegate.results import Notice, Result, TableLoad
 from tidegate.runner import Link, Runner
 from tidegate.schema import MOMENTS, NUMBERS
-from tidegate.selection import patterns
 from tidegate.source import Snapshot, Source
 from tidegate.trackers import Read
 
 
 @carrying_a_result()
-def backfill(
-    source: Address,
-    target: Address,
-    tables: str | Iterable[str] | None,
-    given: Mapping[str, object],
-    progress: Progress,
-) -> Result[TableLoad]:
-    given = {"from_" if name == "from" else name: value for name, value in given.items()}
-    reject_unknown(given, "backfill")
-    wanted, span, run = patterns(tables), BackfillOptions.parse(given), RunOptions.parse(given)
+def backfill(call: Call, progress: Progress) -> Result[TableLoad]:
+    pipeline = read_call("backfill", call)
+    wanted, span, run = pipeline.wanted, BackfillOptions.parse(pipeline.given), pipeline.run
     if not wanted or span.from_ is None or span.to is None:
         raise UsageError("backfill needs -t, --from and --to.", "bad_option")
-    with Runner(endpoint(source), endpoint(target), "write", run) as runner:
-        requests = [repeat_request(state, given) for state in pick_loaded(runner, wanted, given.get("pipeline"))]
+    with Runner(pipeline.source, pipeline.target, "write", run) as runner:
+        requests = [repeat_request(state, pipeline) for state in pick_loaded(runner, wanted, pipeline.name)]
         jobs = min(run.jobs, runner.link.target().writers)
         loaded = runner.each(requests, partial(_load, runner, span, progress), jobs)
     return conclude(loaded, runner.interrupted)
@@ -50,7 +49,7 @@ def _load(
     runner: Runner, span: BackfillOptions, progress: Progress, link: Link, request: Request
 ) -> Outcome[TableLoad]:
     def settle() -> Changes:
-        return _range(span, link.source(), flow_of(link.source(), request.table, request.options))
+        return _range(span, link.source(), request.resolve(link.source()))
 
     try:  # before the load, so that a mistake in the range is not recorded as the table's failure
         changes = runner.attempt(link, settle)
@@ -59,16 +58,26 @@ def _load(
 
     def find(source: Source, target: Snapshot, job: Job) -> Read:
         require_in_step(job)
-        return lambda snapshot: replace(changes, position=kept_position(snapshot, job), watermark=job.state.watermark)
+        require_same_transform(job)
+        # Without the range's columns, the target cannot tell which of its rows are in it.
+        within = changes.rows if all(map(job.keeps, _columns(span, job.flow))) else NOTHING
+        return lambda snapshot: replace(
+            changes, deletes_within=within, position=kept_position(snapshot, job), watermark=job.state.watermark
+        )
 
     return load_group(runner, link, [with_finder(request, "backfill", find)], [], progress)[0]
 
 
+def _columns(span: BackfillOptions, flow: Flow) -> tuple[str, ...]:
+    return (span.by,) if span.by else flow.options.cursor
+
+
 def _range(span: BackfillOptions, source: Source, flow: Flow) -> Changes:
-    name = span.by or (flow.cursor and flow.cursor.column)
-    if not name:
+    names = _columns(span, flow)
+    if not names:
         raise UsageError("The table has no cursor, so name the range's column with --by.", "bad_option")
-    kind = source.cursor_facts(flow.table, flow.table.column(name, "--by:")).kind
+    facts = joint_facts({name: source.cursor_facts(flow.table, flow.table.column(name, "--by:")) for name in names})
+    name, kind = ",".join(names), facts.kind
     if kind not in NUMBERS | MOMENTS:
         raise UsageError(f'--by: "{name}" holds {kind} values. Name a number, date or timestamp.', "bad_option")
     if flow.mode == "replace":
@@ -76,14 +85,15 @@ def _range(span: BackfillOptions, source: Source, flow: Flow) -> Changes:
     low, high = given_value("--from", str(span.from_), name, kind), given_value("--to", str(span.to), name, kind)
     if not is_below(low, high):
         raise UsageError(f"--from {span.from_} must be below --to {span.to}.", "bad_option")
-    rows = all_of(Compare(name, kind, ">=", low), Compare(name, kind, "<", high))
+    by = make_cursor(names, facts, None, None, None)
+    rows = all_of(by.is_(">=", low), by.is_("<", high))
     reason = f"backfill of {name} from {span.from_} up to {span.to}"
-    return Changes(rows, reason, deletes_within=rows, warnings=_out_of_bounds(flow, name, low, high))
+    return Changes(rows, reason, warnings=_out_of_bounds(flow, name, low, high))
 
 
 def _out_of_bounds(flow: Flow, name: str, low: Value, high: Value) -> tuple[Notice, ...]:
     cursor, crossed = flow.cursor, []
-    if cursor and cursor.column == name:
+    if cursor and cursor.name == name:
         crossed += [f"--start {flow.options.start}"] if cursor.start is not None and is_below(low, cursor.start) else []
         crossed += [f"--end {flow.options.end}"] if cursor.end is not None and is_below(cursor.end, high) else []
     message = "The range reaches past {}, and those rows were left out. Give that option another value to load them."

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -13,12 +13,15 @@ from tidegate.errors import Refusal, UsageError
 from tidegate.flow import Flow, check_options
 from tidegate.job import Job
 from tidegate.options import TableOptions
+from tidegate.pipeline import Pipeline
+from tidegate.pipeline.variables import expand
 from tidegate.runner import Runner
 from tidegate.schema import TableName
 from tidegate.selection import Pattern, no_match
 from tidegate.source import Snapshot, Source
 from tidegate.state import Details, State
 from tidegate.trackers import Read, checksum
+from tidegate.transforms import is_python
 
 
 def pick_states(runner: Runner, wanted: Sequence[Pattern], pipeline: object) -> list[State]:
@@ -43,24 +46,59 @@ def pick_loaded(runner: Runner, wanted: Sequence[Pattern], pipeline: object) -> 
     return states
 
 
-def repeat_request(state: State, given: Mapping[str, object]) -> Request:
+def repeat_request(state: State, pipeline: Pipeline) -> Request:
     """The table's last `sync` again, with what is given now on top."""
     assert state.details
-    stated = {name: value for name, value in given.items() if value is not None}
-    options = TableOptions.parse(state.details.options | stated | {"on_schema_change": "ignore"})
+    table, stored = state.details.source_table, dict(state.details.options)
+    name = state.table.name
+    for option in set(stored.get("variables_in", ())) - set(pipeline.given):
+        try:
+            stored[option] = expand(stored[option])
+        except UsageError as error:
+            raise UsageError(f"{name}: for the {option} of its last sync, {error}", error.code) from None
+    if is_python(stored.get("transform")) and "transform" not in pipeline.given:
+        # Whoever can write to the target's state must not be able to have code imported.
+        entries = [one for one in pipeline.entries() if one.pattern.matches(table, table.schema)]
+        entries = sorted(
+            (one for one in entries if one.options.into in (None, name)),
+            key=lambda one: (not one.options.into, one.pattern.is_wild),
+        )
+        given = entries[0].options.transform if entries else pipeline.file.defaults.options.get("transform")
+        if given is None:
+            raise UsageError(
+                f"{name} was loaded with the Python transform {stored['transform']}. Code is never imported on the"
+                " word of the stored state, so give it again with --transform.",
+                "transform_needed",
+            )
+        stored["transform"] = given
+    options = TableOptions.parse(stored | dict(pipeline.given) | {"on_schema_change": "ignore"})
     if options.mode not in (None, state.details.mode):
         raise UsageError(
             f"{state.table.name} was loaded with --mode {state.details.mode}. Only sync can change that.",
             "conflicting_options",
         )
     check_options(options)
-    return Request(state.details.source_table, state.table, options, partial(_task, state.details))
+    # With no position, a function source is asked for all its rows.
+    return Request(
+        table,
+        state.table,
+        replace(options, folder=pipeline.folder),
+        replace(state, position=None),
+        partial(_task, state.details),
+    )
+
+
+def require_same_transform(job: Job) -> None:
+    if job.last and job.last.recipe.transform != job.flow.recipe.transform:
+        raise Refusal(
+            "The transform differs from the last sync's. Run sync, which applies it to all rows.", "sync_needed"
+        )
 
 
 def _task(last: Details, flow: Flow, into: TableName) -> engine.Task:
     """Following the source's schema is left to `sync`. While that stands still, a value may widen its column."""
-    if [(one.name, one.source_native) for one in last.columns] == [
-        (one.name, one.native) for one in flow.table.columns
+    if [(one.name, one.source_native) for one in last.inputs or last.columns] == [
+        (one.name, one.native) for one in map(flow.table.column, flow.selected)
     ]:
         policy = TableOptions.parse(last.options).on_schema_change
         flow = replace(flow, options=replace(flow.options, on_schema_change=policy))

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from tidegate import engine
 from tidegate.commands.outcome import Outcome, failed
-from tidegate.errors import BusyError, Error, FileHeld, LoadError, Refusal, UsageError
+from tidegate.errors import BusyError, Error, FetchAll, FileHeld, LoadError, Refusal, UsageError
 from tidegate.flow import Flow, resolve
 from tidegate.options import TableOptions
 from tidegate.progress import Progress
@@ -32,13 +32,11 @@ class Request:
     table: TableName
     into: TableName
     options: TableOptions
+    state: State | None = None  # for a source that must be told the watermark
     task: Callable[[Flow, TableName], engine.Task] = engine.Task
 
-
-def flow_of(source: Source, table: TableName, options: TableOptions) -> Flow:
-    with source.snapshot() as look:
-        described = look.existing(table)
-    return resolve(source, described, options)
+    def resolve(self, source: Source) -> Flow:
+        return resolve(source, self.table, self.options, self.state)
 
 
 def state_schema(runner: Runner, target: Target) -> str:
@@ -63,7 +61,7 @@ def load_group(
         tasks = []
         for request in group:
             with engine.blaming(request.into):
-                flow = fresh.pop(0) if fresh else flow_of(link.source(), request.table, request.options)
+                flow = fresh.pop(0) if fresh else request.resolve(link.source())
             tasks.append(replace(request.task(flow, request.into), needs=needs[request.into]))
         target = link.target()
         return engine.load(tasks, link.source(), target, state_schema(runner, target), progress)
@@ -74,6 +72,9 @@ def load_group(
         except Error as error:
             if isinstance(error, Misfit) and _learn(needs[error._table], error):
                 log.info("Starting again with a wider column: %s", error)
+                continue
+            if isinstance(error, FetchAll):
+                group = [replace(one, state=one.state and replace(one.state, position=None)) for one in group]
                 continue
             outcomes = []
             for request in group:
@@ -99,9 +100,9 @@ def load_group(
 
 def _learn(needs: dict[str, Need], misfit: Misfit) -> bool:
     """Note what a column needs: more digits first, then text. False once there is nothing wider to try."""
-    known = needs.get(misfit.column)
+    known = needs.get(misfit.slot)
     wider = misfit.need.merged(known or misfit.need)
-    needs[misfit.column] = wider.merged(NEEDS_TEXT) if wider == known else wider
+    needs[misfit.slot] = wider.merged(NEEDS_TEXT) if wider == known else wider
     return not (known and known.text) and not misfit.is_hopeless
 
 
@@ -121,11 +122,7 @@ def record_failure(
         load = replace(load, watermark=state.watermark if state else None)
         if isinstance(error, UsageError):
             # Options that worked last time are no mistake: the source changed under them.
-            if not (
-                state
-                and state.details
-                and TableOptions.parse(state.details.options).stored() == request.options.stored()
-            ):
+            if not (state and state.details and state.details.options == request.options.stored()):
                 return load, error
             error = LoadError(str(error), error.code)
         if state or not (states is None or isinstance(error, Refusal)):

@@ -2,40 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
 from functools import partial
 
 from tidegate import engine
-from tidegate.backends import Address, endpoint
+from tidegate.call import Call
+from tidegate.commands.finding import Found, check_names, entries_of, find_tables
 from tidegate.commands.loading import state_schema
 from tidegate.commands.outcome import Outcome, carrying_a_result, conclude, failed
-from tidegate.commands.sync import Found, check_names, find_tables, parse
 from tidegate.errors import Error
 from tidegate.filters import NOTHING, all_of
 from tidegate.flow import Flow
 from tidegate.job import begin
+from tidegate.pipeline import read_call
 from tidegate.progress import Progress
 from tidegate.results import Result, TablePlan
 from tidegate.runner import Link, Runner
 from tidegate.schema import TableName
-from tidegate.selection import patterns
 from tidegate.state import StateStore
 
 
 @carrying_a_result()
-def plan(
-    source: Address,
-    target: Address,
-    tables: str | Iterable[str] | None,
-    given: Mapping[str, object],
-    progress: Progress,
-) -> Result[TablePlan]:
-    (options, run), wanted = parse(given), patterns(tables)
+def plan(call: Call, progress: Progress) -> Result[TablePlan]:
+    pipeline = read_call("plan", call)
+    run, entries = pipeline.run, entries_of(pipeline)
     with (
-        endpoint(target).or_stand_in() as destination,
-        Runner(endpoint(source), destination, "read" if destination.exists else "write", run) as runner,
+        pipeline.target.or_stand_in() as destination,
+        Runner(pipeline.source, destination, "read" if destination.exists else "write", run) as runner,
     ):
-        found = find_tables(runner, wanted, options)
+        found = find_tables(runner, pipeline, entries)
         found = runner.attempt(runner.link, lambda: check_names(runner, found))
         outcomes = runner.each(found, partial(_outcome, runner), run.jobs)
     return conclude(outcomes, runner.interrupted)

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-
-from tidegate.backends import Address, endpoint
+from tidegate.call import Call
 from tidegate.commands.loaded import pick_loaded, pick_states
 from tidegate.commands.loading import read_states, state_schema
 from tidegate.commands.outcome import carrying_a_result
 from tidegate.cursors import given_value, show
 from tidegate.errors import UsageError
-from tidegate.options import ResetOptions, RunOptions, reject_unknown
+from tidegate.options import ResetOptions
+from tidegate.pipeline import read_call
 from tidegate.progress import Progress
 from tidegate.results import Result, TableStatus
 from tidegate.runner import Runner
 from tidegate.schema import Kind
-from tidegate.selection import patterns
 from tidegate.state import State, StateWriter
 
 
@@ -33,29 +31,24 @@ def _status(state: State, default_schema: str) -> TableStatus:
 
 
 @carrying_a_result()
-def status(
-    target: Address, tables: str | Iterable[str] | None, given: Mapping[str, object], progress: Progress
-) -> Result[TableStatus]:
-    reject_unknown(given, "status")
-    place = endpoint(target)
-    with Runner(place, place, "read", RunOptions.parse(given)) as runner:
-        states = pick_states(runner, patterns(tables), given.get("pipeline"))
+def status(call: Call, progress: Progress) -> Result[TableStatus]:
+    pipeline = read_call("status", call)
+    with Runner(pipeline.target, pipeline.target, "read", pipeline.run) as runner:
+        states = pick_states(runner, pipeline.wanted, pipeline.name)
         found = [_status(state, runner.link.target.default_schema) for state in states]
     return Result(found, "failed" if any(table.status == "failed" for table in found) else "ok")
 
 
 @carrying_a_result()
-def reset(
-    target: Address, tables: str | Iterable[str] | None, given: Mapping[str, object], progress: Progress
-) -> Result[TableStatus]:
-    reject_unknown(given, "reset")
-    place, wanted, options = endpoint(target), patterns(tables), ResetOptions.parse(given)
+def reset(call: Call, progress: Progress) -> Result[TableStatus]:
+    pipeline = read_call("reset", call)
+    place, wanted, options = pipeline.target, pipeline.wanted, ResetOptions.parse(pipeline.given)
     if not wanted:
         raise UsageError("reset needs -t, to name the tables.", "bad_option")
     if options.forget and options.to:
         raise UsageError("--forget drops the watermark and --to sets it: choose one.", "conflicting_options")
-    with Runner(place, place, "write", RunOptions.parse(given)) as runner:
-        picked = (pick_states if options.forget else pick_loaded)(runner, wanted, given.get("pipeline"))
+    with Runner(place, place, "write", pipeline.run) as runner:
+        picked = (pick_states if options.forget else pick_loaded)(runner, wanted, pipeline.name)
         database, default = runner.link.target(), runner.link.target.default_schema
         with database.transaction() as transaction:
             store = StateWriter(transaction, state_schema(runner, database))
@@ -87,7 +80,14 @@ def _reset(store: StateWriter, state: State, options: ResetOptions) -> None:
             )
         # No record of what was sent stays in the position, or it would hide the rows that are wanted again.
         known = (state.position or {}).get("kind") or (state.position or {}).get("reset")
-        (column,) = state.details.options["cursor"]
-        kind = Kind(known) if known else next(one.type.kind for one in state.details.columns if one.name == column)
+        column = state.details.recipe.cursor[0]
+        kind = (
+            Kind(known)
+            if known
+            else next(
+                (one.type.kind for one in state.details.inputs or state.details.columns if one.name == column),
+                Kind.TEXT,
+            )
+        )
         value = show(given_value("--to", options.to, column, Kind.TIMESTAMP if kind is Kind.TEXT else kind))
         store.move(state, {"reset": kind, "floors": {"bound": value}}, value)

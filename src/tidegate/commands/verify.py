@@ -2,45 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 
-from tidegate.backends import Address, endpoint
+from tidegate import trackers
+from tidegate.call import Call
 from tidegate.changes import Changes
-from tidegate.commands.loaded import kept_position, pick_loaded, repeat_request, require_in_step, with_finder
-from tidegate.commands.loading import Request, flow_of, load_group, state_schema
+from tidegate.commands.loaded import (
+    kept_position,
+    pick_loaded,
+    repeat_request,
+    require_in_step,
+    require_same_transform,
+    with_finder,
+)
+from tidegate.commands.loading import Request, load_group, state_schema
 from tidegate.commands.outcome import Outcome, carrying_a_result, conclude, failed
 from tidegate.comparing import compare
 from tidegate.errors import Error, LoadError
 from tidegate.filters import EVERYTHING, NOTHING
 from tidegate.job import Job, begin
-from tidegate.options import RunOptions, VerifyOptions, reject_unknown
+from tidegate.options import VerifyOptions
+from tidegate.pipeline import read_call
 from tidegate.progress import Progress
 from tidegate.results import Result, TableVerification
 from tidegate.runner import Link, Runner
-from tidegate.selection import patterns
 from tidegate.source import Snapshot, Source
 from tidegate.state import StateStore
-from tidegate.trackers import TRACKERS, Read
+from tidegate.trackers import Read
 
 
 @carrying_a_result()
-def verify(
-    source: Address,
-    target: Address,
-    tables: str | Iterable[str] | None,
-    given: Mapping[str, object],
-    progress: Progress,
-) -> Result[TableVerification]:
-    reject_unknown(given, "verify")
-    run, repairs = RunOptions.parse(given), VerifyOptions.parse(given).repair
-    with Runner(endpoint(source), endpoint(target), "write" if repairs else "read", run) as runner:
-        states = pick_loaded(runner, patterns(tables), given.get("pipeline"))
+def verify(call: Call, progress: Progress) -> Result[TableVerification]:
+    pipeline = read_call("verify", call)
+    run, repairs = pipeline.run, VerifyOptions.parse(pipeline.given).repair
+    with Runner(pipeline.source, pipeline.target, "write" if repairs else "read", run) as runner:
+        states = pick_loaded(runner, pipeline.wanted, pipeline.name)
         origin = runner.attempt(runner.link, lambda: runner.link.source().identity())
-        if tables is None:  # a warehouse may have other sources too
+        if not pipeline.wanted:  # a warehouse may have other sources too
             states = [state for state in states if state.details and state.details.source.is_same(origin)] or states
-        requests = [repeat_request(state, given) for state in states]
+        requests = [repeat_request(state, pipeline) for state in states]
         work = partial(_repair if repairs else _check, runner, progress)
         outcomes = runner.each(requests, work, min(run.jobs, runner.link.target().writers) if repairs else run.jobs)
     return conclude(outcomes, runner.interrupted)
@@ -49,9 +50,11 @@ def verify(
 def _upcoming(source: Source, job: Job) -> Read:
     """What the next sync would read because of the source. An emptied target, or a flag given now, excuses no row."""
     is_replaced = job.last is not None and job.last.lineage != job.flow.table.lineage
-    if is_replaced or any(column.stale and not column.is_retyped for column in job.layout.columns):
+    if is_replaced or any(
+        column.stale and not column.is_retyped for column in (*job.layout.inputs, *job.layout.columns)
+    ):
         return lambda snapshot: Changes(EVERYTHING, "the source's table changed")
-    return TRACKERS[job.flow.track](source, replace(job, restart=None))
+    return trackers.mark(source, replace(job, restart=None))
 
 
 def _check(runner: Runner, progress: Progress, link: Link, request: Request) -> Outcome[TableVerification]:
@@ -59,7 +62,7 @@ def _check(runner: Runner, progress: Progress, link: Link, request: Request) -> 
 
     def once() -> TableVerification:
         source, target = link.source(), link.target()
-        flow = flow_of(source, request.table, request.options)
+        flow = request.resolve(source)
         # The target's snapshot is the older one, so all that it holds is in the source's, or was changed since.
         with target.snapshot() as kept:
             job = begin(kept, flow, request.into, StateStore(kept, state_schema(runner, target)).read(request.into), {})
@@ -88,6 +91,7 @@ def _repair(runner: Runner, progress: Progress, link: Link, request: Request) ->
 
     def find(source: Source, target: Snapshot, job: Job) -> Read:
         require_in_step(job)
+        require_same_transform(job)
         read = _upcoming(source, job)
 
         def mend(snapshot: Snapshot) -> Changes:

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from tidegate.changes import Changes, Rows
 from tidegate.comparing.causes import explain
 from tidegate.comparing.ledger import Ledger, open_ledger
-from tidegate.filters import EVERYTHING, NOTHING, Filter, IsNull, all_of, any_of, in_ranges
+from tidegate.filters import EVERYTHING, NOTHING, Filter, all_of, any_of, in_ranges
 from tidegate.job import Job
 from tidegate.layout import DELETED_AT
 from tidegate.results import Notice, TableVerification
@@ -43,10 +43,10 @@ def compare(
 ) -> Comparison:
     """`read` tells what the next sync would read. Without it, the target should match this very snapshot."""
     started, flow, ranges = time.monotonic(), job.flow, single_keys(job)
-    live = all_of(flow.scope, IsNull(DELETED_AT) if job.layout.marks_deletes and table.find(DELETED_AT) else EVERYTHING)
+    live = all_of(flow.scope, job.current if flow.mode == "scd2" or table.find(DELETED_AT) else EVERYTHING)
 
     def from_source(rows: Filter) -> Rows:
-        return source.scan(flow.table, job.layout.sources, all_of(rows, flow.scope))
+        return replace(job.layout, carried=()).rows(source, flow.table, all_of(rows, flow.scope))
 
     def from_target(rows: Filter) -> Rows:
         return target.scan(table, job.layout.targets, all_of(rows, live))
@@ -67,7 +67,7 @@ def compare(
                 ranges, set(numbers[:_EXAMINED] or ledger.drifted_ranges(with_extra=True, limit=_EXAMINED))
             )
             report = explain(report, job, ledger.examine(from_source(some), from_target(some), _EXAMINED), read is None)
-    unloaded = [name for name in flow.table.names if name not in {column.name for column in job.layout.sources}]
+    unloaded = [name for name in flow.selected if name not in {column.name for column in job.layout.reads}]
     warnings = [Notice("not_compared", f"Not loaded yet, so not compared: {', '.join(unloaded)}.")] if unloaded else []
     report = replace(report, warnings=warnings, seconds=round(time.monotonic() - started, 3))
     return Comparison(report, in_ranges(ranges, set(numbers)) if len(numbers) <= _MOST_KEYS else EVERYTHING)
@@ -85,6 +85,8 @@ def _mark_pending(
     pending = any_of(changes.rows, waiting)
     if pending != NOTHING:
         ledger.mark_pending(from_source(pending))
+    if job.flow.mode == "delete+insert" and pending != NOTHING:
+        ledger.mark_pending_groups(from_source(pending))
     if not job.flow.key and pending != NOTHING and not cursor:
         # Without a key, an update also leaves an extra row, which the same sync removes.
         ledger.mark_pending(from_target(EVERYTHING if changes.is_full else changes.covers))

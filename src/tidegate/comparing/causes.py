@@ -28,20 +28,22 @@ def explain(
         if any(new[column.name] != old[column.name] for new, old in changed)
     ]
     sample = [_key(job, one.source or one.target or {}) for one in differences[:_SAMPLES]]
-    cursor, causes = job.flow.cursor, []
+    cursor, causes = job.kept_cursor, []
     if cursor:
-        restamped = [new for new, old in changed if new[cursor.column] != old[cursor.column]]
+        restamped = [new for new, old in changed if any(new[name] != old[name] for name in cursor.columns)]
         late = restamped + [one.source for one in differences if one.source and not one.target]
         if len(restamped) < len(changed):
             causes.append(
                 Notice(
                     "cursor_skipped",
-                    f'Rows differ but have the same "{cursor.column}": an update skipped the cursor, or the target was'
+                    f'Rows differ but have the same "{cursor.name}": an update skipped the cursor, or the target was'
                     " edited. A trigger that sets it, or a sync without --cursor, would see such updates.",
                 )
             )
         if late:
             causes.append(Notice("late_row", _lateness(job, cursor, late)))
+    elif job.flow.cursor and (report.missing or report.different):
+        causes.append(Notice("cursor_skipped", "An update may have skipped the cursor, or a row arrived late."))
     elif report.missing or report.different:
         causes.append(
             Notice("target_edited", "The source has not changed these rows, so the target was likely edited.")
@@ -54,7 +56,7 @@ def explain(
 def _key(job: Job, row: Values) -> dict[str, Any]:
     key: dict[str, Any] = {name: row[name] for name in job.flow.key or row}
     for name, value in key.items():
-        if value and job.flow.table.column(name).type.kind is Kind.INT:
+        if value and job.layout.only((name,)).sources[0].type.kind is Kind.INT:
             with suppress(ValueError):
                 key[name] = int(value)
     return key
@@ -64,8 +66,9 @@ def _lateness(job: Job, cursor: Cursor, rows: list[Values]) -> str:
     values: list[Value] = []
     for row in rows:
         with suppress(ValueError):
-            values += [value] if (value := cursor.value(row[cursor.column])) is not None else []
-    start = f'Rows arrived with a "{cursor.column}" below the watermark, or were removed from the target.'
+            own = (cursor.value(row[name]) for name in cursor.columns)
+            values.append(max(value for value in own if value is not None))
+    start = f'Rows arrived with a "{cursor.name}" below the watermark, or were removed from the target.'
     if not values or job.state.watermark is None:
         return start
     oldest: Any = min(values)

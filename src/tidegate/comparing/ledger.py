@@ -53,7 +53,7 @@ class Ledger:
         self._name, self._connection, self._job = name, connection, job
         flow, self._names = job.flow, [column.name for column in job.layout.sources]
         slots = {name: f"c{number}" for number, name in enumerate(self._names)}
-        self._is_keyed = bool(flow.key) and (flow.mode == "merge" or (flow.mode == "replace" and flow.key_is_unique))
+        self._is_keyed = flow.is_keyed
         row = f"hash({', '.join(slots.values())})"
         self._key = f"hash({', '.join(slots[name] for name in flow.key)})" if self._is_keyed else row
         table = Table(job.into, tuple(Column(slot, TEXT, "VARCHAR") for slot in slots.values()))
@@ -61,14 +61,10 @@ class Ledger:
             table, replace(ranges, columns=tuple(slots[name] for name in ranges.columns))
         )
         rank = "NULL"
-        if self._is_keyed and flow.cursor and not flow.key_is_unique:
-            cursor = slots[flow.cursor.column]
-            rank = (
-                f"CAST({cursor} AS DECIMAL(38, 9))"
-                if flow.cursor.kind in NUMBERS
-                else f"epoch_us(CAST({cursor} AS TIMESTAMPTZ))"
-            )
-            rank = f"CAST(TRY({rank}) AS DECIMAL(38, 9))"
+        if self._is_keyed and (cursor := job.kept_cursor) and not flow.key_is_unique:
+            cast = "CAST({} AS DECIMAL(38, 9))" if cursor.kind in NUMBERS else "epoch_us(CAST({} AS TIMESTAMPTZ))"
+            ranks = (f"CAST(TRY({cast.format(slots[name])}) AS DECIMAL(38, 9))" for name in cursor.columns)
+            rank = f"greatest({', '.join(ranks)})"
         self._rank = rank
         self._entry = f"coalesce(TRY({number}), 0) AS range, {self._key} AS key, {row} AS row, {rank} AS rank"
 
@@ -123,6 +119,11 @@ class Ledger:
         self._fill("due", f"SELECT {self._key} AS key FROM incoming WHERE key IN (SELECT key FROM differences)", rows)
         doubled = "AND kept <= 1" if self._is_keyed else ""  # no sync removes a second row of a key
         self._connection.execute(f"UPDATE differences SET pending = true WHERE key IN (FROM due) {doubled}")
+
+    def mark_pending_groups(self, rows: Rows) -> None:
+        """The next sync replaces all rows of these rows' keys."""
+        self._fill("due", f"SELECT DISTINCT range FROM (SELECT {self._entry} FROM incoming)", rows)
+        self._connection.execute("UPDATE differences SET pending = true WHERE range IN (FROM due)")
 
     def tally(self) -> Tally:
         (row,) = self._connection.query("""

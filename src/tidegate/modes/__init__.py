@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Protocol
 
 from tidegate.changes import Counts
 from tidegate.filters import Filter
 from tidegate.modes.append import Append
+from tidegate.modes.groups import Groups
+from tidegate.modes.history import History
 from tidegate.modes.landing import Landing
 from tidegate.modes.merge import Merge
 
 
 class Mode(Protocol):
-    def settle(self, rows: int) -> Counts:
-        """Finish a load that wrote this many rows straight into the empty table."""
+    def settle(self, rows: int) -> int:
+        """Finish a load that wrote this many rows straight into the empty table. Says how many stay."""
+
+    def fill(self, stage: str) -> int:
+        """Load the staged rows into the empty table. Says how many."""
 
     def take_over(self) -> int:
         """Ready rows that another mode or tool left. Says how many had to go."""
@@ -27,7 +33,8 @@ class Mode(Protocol):
 
 def mode_for(landing: Landing) -> Mode:
     """Without a key the whole row is the key, and a merge is an append that also removes."""
-    return Merge(landing) if landing.flow.mode == "merge" and landing.flow.key else Append(landing)
+    keyed: dict[str, Callable[[Landing], Mode]] = {"merge": Merge, "scd2": History, "delete+insert": Groups}
+    return keyed.get(landing.flow.mode, Append)(landing) if landing.flow.key else Append(landing)
 
 
 __all__ = ["Landing", "Mode", "mode_for"]

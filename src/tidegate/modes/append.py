@@ -17,8 +17,11 @@ class Append:
     def __init__(self, landing: Landing) -> None:
         self._landing, self._target = landing, landing.target
 
-    def settle(self, rows: int) -> Counts:
-        return Counts(inserted=rows)
+    def settle(self, rows: int) -> int:
+        return rows
+
+    def fill(self, stage: str) -> int:
+        return self._landing.insert(f"{stage} AS s")
 
     def take_over(self) -> int:
         return 0
@@ -32,7 +35,10 @@ class Append:
         return Counts(inserted=landing.insert(source, f"s.{_COPY} > coalesce(p.copies, 0)"), updated=filled)
 
     def remove_absent(self, stage: str, covers: Filter) -> int:
-        landing, covered = self._landing, self._landing.where(covers)
+        return self._remove_spare(stage, self._landing.where(covers))
+
+    def _remove_spare(self, stage: str, covered: str) -> int:
+        landing = self._landing
         wanted = self._tally(stage, landing.columns)
         present = self._tally(landing.relation, landing.columns, covered)
         spare = self._target.temporary(
@@ -76,7 +82,10 @@ class Append:
         differ = self._target.dialect.differ([column for column in landing.columns if column.name in added], "t", "s")
         filled = int(self._target.query(f"SELECT count(*) {pairs} WHERE {differ}")[0][0])
         if filled:
-            outputs = ", ".join(f"{'s' if name in added else 't'}.{quote(name)}" for name in landing.table.names)
+            outputs = ", ".join(
+                f"{landing.stamps.get(name) or ('s.' if name in added else 't.') + quote(name)} AS {quote(name)}"
+                for name in landing.table.names
+            )
             landing.rewrite(landing.relation, landing.table.names, among, f"SELECT {outputs} {pairs}")
         return filled
 

@@ -5,13 +5,14 @@ In every statement the table is `t` and the stage is `s`.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tidegate.dialect import listed, quote
 from tidegate.filters import Filter
 from tidegate.flow import Flow
 from tidegate.job import Job
+from tidegate.layout import LOAD_ID, LOADED_AT
 from tidegate.schema import Column, Table
 from tidegate.target import Transaction
 
@@ -50,12 +51,24 @@ class Landing:
             tests.append((dialect.equal_or_null if has_null else dialect.equal)(f"t.{column}", f"s.{column}"))
         return " AND ".join(tests)
 
-    def insert(self, source: str, condition: str = "1 = 1") -> int:
-        """Insert the loaded columns of `s`, which `source` names."""
-        names = [column.name for column in self.columns]
+    @property
+    def now(self) -> str:
+        return self.target.dialect.literal(self.job.now)
+
+    @property
+    def stamps(self) -> dict[str, str]:
+        return {LOAD_ID: str(self.job.load_id), LOADED_AT: self.now} if self.job.layout.is_stamped else {}
+
+    def insert(self, source: str, condition: str = "1 = 1", own: Mapping[str, str] | None = None) -> int:
+        """Insert the loaded columns of `s`, which `source` names, and the mode's `own`."""
+        values = {**{column.name: f"s.{quote(column.name)}" for column in self.columns}, **(own or {}), **self.stamps}
         return self.target.execute(
-            f"INSERT INTO {self.relation} ({listed(names)}) SELECT {listed(names, 's')} FROM {source} WHERE {condition}"
+            f"INSERT INTO {self.relation} ({listed(values)}) SELECT {', '.join(values.values())}"
+            f" FROM {source} WHERE {condition}"
         )
+
+    def update(self, values: Mapping[str, str], condition: str, stage: str = "") -> int:
+        return self.target.update(self.table, {**values, **self.stamps}, condition, stage)
 
     def rewrite(self, relation: str, names: Sequence[str], condition: str, kept: str) -> int:
         """Replace the rows where `condition` holds by those of the query `kept`. Says how many fewer there are.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from datetime import UTC, datetime
 
 from tidegate.changes import Counts
 from tidegate.dialect import listed, quote
@@ -19,8 +18,12 @@ class Merge:
         self._key = landing.flow.key
         self._names = [column.name for column in landing.columns]
 
-    def settle(self, rows: int) -> Counts:
-        return Counts(inserted=rows - self._keep_latest(self._landing.relation, self._landing.table.names))
+    def settle(self, rows: int) -> int:
+        return rows - self._keep_latest(self._landing.relation, self._landing.table.names)
+
+    def fill(self, stage: str) -> int:
+        self._keep_latest(stage, self._names)
+        return self._landing.insert(f"{stage} AS s")
 
     def take_over(self) -> int:
         landing = self._landing
@@ -44,12 +47,10 @@ class Merge:
         returned = 0
         if landing.job.layout.marks_deletes:
             marked = f"{match} AND t.{DELETED_AT} IS NOT NULL"
-            returned = self._target.update(landing.table, values | {DELETED_AT: "NULL"}, marked, stage)
+            returned = landing.update(values | {DELETED_AT: "NULL"}, marked, stage)
         changed = f"{match} AND {dialect.differ(landing.columns, 't', 's')}"
-        if self._flow.cursor and not self._flow.key_is_unique and covers == NOTHING:
-            # The source may hold older rows of the key beside the newest, and this read may have only those.
-            changed += f" AND NOT coalesce({self._order('t')} > {self._order('s')}, false)"
-        updated = self._target.update(landing.table, values, changed, stage)
+        changed += self._unless_older(covers)
+        updated = landing.update(values, changed, stage)
         inserted = landing.insert(f"{stage} AS s", f"NOT EXISTS (SELECT 1 FROM {landing.relation} AS t WHERE {match})")
         return Counts(inserted=inserted + returned, updated=updated)
 
@@ -60,18 +61,26 @@ class Merge:
             f"{landing.where(all_of(covers, landing.job.live))}"
             f" AND NOT EXISTS (SELECT 1 FROM {stage} AS s WHERE {landing.matching(stage, self._key)})"
         )
-        if landing.job.deletes == "mark":
-            return self._target.update(
-                landing.table, {DELETED_AT: self._target.dialect.literal(datetime.now(UTC))}, absent
-            )
-        return self._target.execute(f"DELETE FROM {landing.relation} AS t WHERE {absent}")
+        return self._remove(absent)
+
+    def _remove(self, absent: str) -> int:
+        if self._landing.job.deletes == "mark":
+            return self._landing.update({DELETED_AT: self._landing.now}, absent)
+        return self._target.execute(f"DELETE FROM {self._landing.relation} AS t WHERE {absent}")
+
+    def _unless_older(self, covers: Filter) -> str:
+        """The source may hold older rows of a key beside the newest, and a partial read may have only those."""
+        if self._landing.job.kept_cursor and not self._flow.key_is_unique and covers == NOTHING:
+            return f" AND NOT coalesce({self._order('t')} > {self._order('s')}, false)"
+        return ""
 
     def _order(self, alias: str) -> str:
-        cursor = self._flow.cursor
+        cursor, dialect, table = self._landing.job.kept_cursor, self._target.dialect, self._landing.table
         if cursor is None:
             return "CAST(NULL AS INTEGER)"
-        column = self._landing.table.column(cursor.column)
-        return self._target.dialect.ordered(f"{alias}.{quote(cursor.column)}", column, cursor.kind)
+        return dialect.greatest(
+            [dialect.ordered(f"{alias}.{quote(name)}", table.column(name), cursor.kind) for name in cursor.columns]
+        )
 
     def _repeated_keys(self, relation: str) -> str | None:
         key = listed(self._key)
@@ -102,7 +111,8 @@ class Merge:
             f" GROUP BY {key} HAVING count(DISTINCT {row}) > 1"
         )
         if self._landing.any_row(draws):
-            order = f'the same "{self._flow.cursor.column}"' if self._flow.cursor else "no --cursor to order them"
+            cursor = self._landing.job.kept_cursor
+            order = f'the same "{cursor.name}"' if cursor else "no --cursor column to order them"
             raise LoadError(
                 f"The source has different rows with the key {self._shown(draws)}, and {order}. Name a --key that"
                 " is unique, or use --mode append.",

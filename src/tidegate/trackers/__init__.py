@@ -11,9 +11,13 @@ from collections.abc import Callable
 from tidegate.changes import Changes
 from tidegate.job import Job
 from tidegate.source import Snapshot, Source
-from tidegate.trackers import checksum, cursor, full, xmin
+from tidegate.trackers import checksum, cursor, full, function, xmin
 
 Read = Callable[[Snapshot], Changes]
 Tracker = Callable[[Source, Job], Read]
 
-TRACKERS: dict[str, Tracker] = {"cursor": cursor.mark, "xmin": xmin.mark, "checksum": checksum.mark, "full": full.mark}
+_TRACKERS: dict[str, Tracker] = {"cursor": cursor.mark, "xmin": xmin.mark, "checksum": checksum.mark, "full": full.mark}
+
+
+def mark(source: Source, job: Job) -> Read:
+    return (function.mark if job.flow.fetch and job.flow.track == "cursor" else _TRACKERS[job.flow.track])(source, job)

@@ -30,7 +30,7 @@ def _digests(snapshot: Snapshot, job: Job, ranges: Ranges, columns: Sequence[Col
 
 def _stored_ranges(job: Job, position: Position) -> Ranges | None:
     """The split that the stored digests belong to, if they can still be compared."""
-    if "digests" not in position or not {column.name for column in job.layout.sources} >= set(position["columns"]):
+    if "digests" not in position or not {column.name for column in job.layout.reads} >= set(position["columns"]):
         return None
     ranges = Ranges(**position["ranges"] | {"columns": tuple(position["ranges"]["columns"])})
     return ranges if still_splits(job, ranges) else None
@@ -43,7 +43,7 @@ def _compare(
 
     Compared over the columns of the last run, so that a new column alone reads nothing.
     """
-    now = _digests(snapshot, job, ranges, [one for one in job.layout.sources if one.name in position["columns"]])
+    now = _digests(snapshot, job, ranges, [one for one in job.layout.reads if one.name in position["columns"]])
     before = _unpack(position["digests"])
     return now, {number for number in before.keys() | now if before.get(number) != now.get(number, (0, None))[1]}
 
@@ -57,7 +57,7 @@ def _unpack(text: str) -> dict[int, int]:
 
 
 def _read(snapshot: Snapshot, job: Job) -> Changes:
-    previous, columns = job.position or {}, job.layout.sources
+    previous, columns = job.position or {}, job.layout.reads
     names = [column.name for column in columns]
     ranges = None if job.restart else _stored_ranges(job, previous)
     changes = Changes(EVERYTHING, "no digests are stored for these columns", gap=True)

@@ -52,9 +52,9 @@ def mark(source: Source, job: Job) -> Callable[[Snapshot], Changes]:
     low = floors.bound
 
     with source.snapshot() as look:
-        highest = cursor.highest(look, table, all_of(cursor.is_(">=", low), _credible(job, cursor, now)))
+        highest = cursor.highest(look, table, all_of(cursor.is_(">=", low), credible(job, cursor, now)))
         if highest is None and low is not None:
-            highest = cursor.highest(look, table, _credible(job, cursor, now))
+            highest = cursor.highest(look, table, credible(job, cursor, now))
             if cursor.kind in NUMBERS and "kind" in previous:
                 low, floors = None, Floors()  # the numbers went back, so they may be used again from anywhere
         is_large = floors == Floors() and (not table.has_row_versions or (look.estimate(table) or 0) > _LARGE)
@@ -91,7 +91,7 @@ def _earliest_stamp(job: Job, cursor: Cursor, moment: datetime) -> Value:
     return wall.date() if cursor.kind is Kind.DATE else wall
 
 
-def _credible(job: Job, cursor: Cursor, now: datetime) -> Filter:
+def credible(job: Job, cursor: Cursor, now: datetime) -> Filter:
     """Rows that may raise the ceiling: one from the future would hide the ordinary rows after it."""
     limit = cursor.facts.highest_issued if cursor.kind in NUMBERS else _earliest_stamp(job, cursor, now)
     return all_of(cursor.is_("<=", limit), cursor.is_("<=", cursor.end))
@@ -159,7 +159,7 @@ def _read(snapshot: Snapshot, taken: _Mark) -> Changes:
         gap or reason,
         position,
         show(top),
-        groups=() if job.flow.key_is_unique or job.flow.mode != "append" or not has_versions else (cursor.column,),
+        groups=() if job.flow.key_is_unique or job.flow.mode != "append" or not has_versions else cursor.columns,
         gap=bool(gap),
         warnings=_warnings(taken, top),
     )
@@ -184,7 +184,7 @@ def _warnings(taken: _Mark, top: Value | None) -> tuple[Notice, ...]:
         message = f"No row is lost, but each run scans the whole table, since {taken.unsafe}."
         found.append(Notice("cursor_unordered", message))
     if isinstance(top, datetime) and top.replace(tzinfo=UTC) > taken.now + timedelta(days=1):
-        message = f'A row has "{taken.cursor.column}" = {show(top)}, in the future. It hides no other row.'
+        message = f'A row has "{taken.cursor.name}" = {show(top)}, in the future. It hides no other row.'
         found.append(Notice("future_cursor", message))
     return tuple(found)
 
@@ -204,7 +204,7 @@ class _Digests:
 
     def _digest(self, part: Filter) -> str:
         if part not in self._known:
-            flow, aggregate = self._job.flow, self._snapshot.dialect.digest(self._job.layout.sources)
+            flow, aggregate = self._job.flow, self._snapshot.dialect.digest(self._job.layout.reads)
             found = self._snapshot.summarize(flow.table, Ranges(), aggregate, all_of(part, flow.scope, flow.due))
             self._known[part] = "{}:{}".format(*found[0]) if found else ""
         return self._known[part]

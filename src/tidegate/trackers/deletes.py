@@ -5,7 +5,7 @@ from __future__ import annotations
 from concurrent.futures import ThreadPoolExecutor
 
 from tidegate.dialect import quote
-from tidegate.filters import EVERYTHING, NOTHING, Filter, all_of, in_ranges
+from tidegate.filters import EVERYTHING, NOTHING, Filter, Ranges, all_of, in_ranges
 from tidegate.modes.landing import Landing
 from tidegate.source import Snapshot
 from tidegate.trackers.ranges import runs_of_keys
@@ -21,6 +21,9 @@ def suspect_keys(snapshot: Snapshot, landing: Landing, complete: bool) -> Filter
     if not size:
         return NOTHING
     ranges = runs_of_keys(target, landing.table, landing.job, size)
+    if flow.mode == "delete+insert":  # whole rows are fetched where the counts differ, so narrow those down
+        hashed = tuple(column.name for column in landing.job.layout.portable(flow.key))[:16]
+        ranges = ranges or Ranges(hashed, bits=12)
     if ranges is None or not (complete or len(flow.key) == 1):
         return NOTHING if complete and size == snapshot.count(flow.table, flow.scope) else EVERYTHING
     # A sum alone would let two keys that came hide two that went, so the keys are scattered first.

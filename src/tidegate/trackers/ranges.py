@@ -16,7 +16,8 @@ def _range_bits(rows: int) -> int:
 
 
 def identifying(job: Job) -> tuple[str, ...]:
-    return job.flow.key or tuple(column.name for column in job.layout.sources)
+    """A transform keeps the key, but may change any other column."""
+    return job.flow.key or (() if job.layout.shaper else tuple(column.name for column in job.layout.sources))
 
 
 def integer_key(job: Job) -> str | None:

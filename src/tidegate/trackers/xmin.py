@@ -24,7 +24,7 @@ def mark(source: Source, job: Job) -> Callable[[Snapshot], Changes]:
     )
 
     def read(snapshot: Snapshot) -> Changes:
-        if job.flow.key_is_unique:
+        if job.flow.key_is_unique or job.flow.mode == "delete+insert":
             return replace(changes, gap=bool(versions.lost))
         # Nothing ties a written row to its old copy, so any change at all means comparing everything.
         seen = {"rows": snapshot.count(table), "deletes": job.deletes}

@@ -64,6 +64,7 @@ class Misfit(LoadError):
             "inexact_value",
         )
         self.column = column
+        self.slot = column  # where its need is noted
         self.shown = shown
         self.need = need
         self.is_hopeless = "\0" in value  # no wider column would help

@@ -128,6 +128,20 @@ class Connection:
                 for start in range(0, len(batch), step):
                     yield batch.slice(start, step)
 
+    def arrow(self, sql: str) -> pa.Table:
+        log.debug("%s", sql)
+        with self.translating():
+            return self._driver.sql(sql).to_arrow_table()
+
+    def keep(self, name: str, rows: pa.Table) -> None:
+        """Copy Arrow data into a temporary table, in DuckDB's nearest types."""
+        with self.translating():
+            self._driver.register("incoming", rows.__arrow_c_stream__())
+            try:
+                self.execute(f"CREATE OR REPLACE TEMPORARY TABLE {name} AS FROM incoming")
+            finally:
+                self._driver.unregister("incoming")
+
     def consume(self, sql: str, batches: Iterator[pa.RecordBatch]) -> None:
         """Run a statement that reads `batches` as the table `incoming`."""
         first = next(batches, None)

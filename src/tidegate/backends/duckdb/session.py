@@ -66,6 +66,16 @@ class DuckDBSession(Transaction):
         keys = tuple(tuple(names) for _, names in unique if required.issuperset(names))
         return Table(name, columns, keys, is_view=bool(found[0][1]), lineage=found[0][1])
 
+    def describe_query(self, sql: str) -> tuple[Column, ...]:
+        described = self.query(f"DESCRIBE ({sql}\n)")
+        return tuple(column_of(name, "VARCHAR" if native == '"NULL"' else native) for name, native, *_ in described)
+
+    def arrow(self, sql: str) -> pa.Table:
+        return self._connection.arrow(sql)
+
+    def keep(self, name: str, rows: pa.Table) -> None:
+        self._connection.keep(name, rows)
+
     def estimate(self, table: Table) -> int | None:
         return None if table.is_view else self.count(table)
 

@@ -113,9 +113,14 @@ def describe(connection: Connection, name: TableName) -> Table | None:
     )
 
 
-def column_of_type(connection: Connection, name: str, oid: int, modifier: int) -> Column:
-    attributes = f"SELECT 0, ''::name, false, {oid}::oid, {modifier}"
-    return replace(_column(connection.query(_COLUMNS.format(attributes=attributes))[0]), name=name)
+def describe_query(connection: Connection, sql: str) -> tuple[Column, ...]:
+    results = connection.result_columns(f"SELECT * FROM ({sql}\n) AS query LIMIT 0")
+    attributes = " UNION ALL ".join(
+        f"SELECT {number}, {_dialect.text(name)}::name, false, {oid}::oid, {modifier}"
+        for number, (name, oid, modifier) in enumerate(results)
+    )
+    columns = map(_column, connection.query(_COLUMNS.format(attributes=attributes)) if results else ())
+    return tuple(replace(column, lineage=column.lineage[1:]) for column in columns)  # its place means nothing
 
 
 def _column(row: Row) -> Column:
@@ -132,10 +137,12 @@ def _column(row: Row) -> Column:
 
 
 def oid_of(table: Table) -> str:
-    return table.lineage.partition(":")[0]
+    return "0" if table.query else table.lineage.partition(":")[0]
 
 
 def cursor_facts(connection: Connection, table: Table, column: Column) -> CursorFacts:
+    if table.query:
+        return CursorFacts(column.type.kind)
     family = ", ".join([oid_of(table), *map(str, table.parts)])
     sql = _CURSOR.format(column=_dialect.text(column.name), oid=oid_of(table), family=family)
     found = connection.query_if_allowed(sql)

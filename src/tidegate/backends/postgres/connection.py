@@ -126,10 +126,11 @@ class Connection:
         """The rows of the last statement in `sql`."""
         return self._run(sql).fetchall()
 
-    def result_type(self, sql: str) -> tuple[int, int]:
+    def result_columns(self, sql: str) -> list[tuple[str, int, int]]:
+        """Each one's name, type and modifier."""
         result = self._run(sql).pgresult
         assert result
-        return result.ftype(0), result.fmod(0)
+        return [((result.fname(at) or b"").decode(), result.ftype(at), result.fmod(at)) for at in range(result.nfields)]
 
     def query_if_allowed(self, sql: str) -> list[Row] | None:
         """Outside a transaction: None where a managed server denies or lacks what the query reads."""

@@ -19,6 +19,10 @@ from tidegate.schema import Column, Listed, Table
 from tidegate.source import CursorFacts, Identity, OpenTransactions, Snapshot, VersionMark
 from tidegate.target import Target, Transaction
 
+_MAY_LIST_LOCKS = (
+    "SELECT has_table_privilege('pg_locks', 'SELECT') AND has_function_privilege('pg_lock_status()', 'EXECUTE')"
+)
+
 
 class Postgres(Target):
     dialect = PostgresDialect()
@@ -65,9 +69,11 @@ class Postgres(Target):
 
     def _check_unrewritten(self, tables: Sequence[Table]) -> None:
         """For what LOCK cannot take, such as a view whose owner's tables we may not read: a query locks them."""
-        probes = "".join(f"SELECT FROM {self.dialect.table(table.name)} LIMIT 0; " for table in tables)
+        probes = "".join(f"SELECT FROM {self.dialect.relation(table)} AS t LIMIT 0; " for table in tables)
         self._connection.execute(probes)
         family = ", ".join(catalog.oid_of(table) for table in tables)
+        if any(table.query for table in tables) and self._connection.query(_MAY_LIST_LOCKS)[0][0]:
+            family = "SELECT relation FROM pg_locks WHERE pid = pg_backend_pid()"
         if self._connection.query(
             f"""WITH RECURSIVE read(oid) AS (
                   SELECT oid FROM pg_class WHERE oid IN ({family})

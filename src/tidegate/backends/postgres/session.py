@@ -42,6 +42,9 @@ class PostgresSession(Transaction):
     def describe(self, name: TableName) -> Table | None:
         return catalog.describe(self._connection, name)
 
+    def describe_query(self, sql: str) -> tuple[Column, ...]:
+        return catalog.describe_query(self._connection, sql)
+
     def estimate(self, table: Table) -> int | None:
         oids = ", ".join([catalog.oid_of(table), *map(str, table.parts)])
         # A table that was never analyzed has a size all the same; a hundred bytes a row is near enough.
@@ -51,7 +54,7 @@ class PostgresSession(Transaction):
 
     def share(self, table: Table, rows: Filter) -> float:
         size = self.estimate(table) or 0
-        if size <= _SAMPLE_ROWS or not table.has_row_versions:
+        if size <= _SAMPLE_ROWS or table.where or not table.has_row_versions:
             return super().share(table, rows)
         found = self.query(
             f"SELECT avg(CASE WHEN {self.dialect.where(table, rows)} THEN 1 ELSE 0 END) FROM {self.relation(table)}"
@@ -102,12 +105,11 @@ class PostgresSession(Transaction):
 
     def column_of_type(self, name: str, native: str) -> Column:
         try:
-            oid, modifier = self._connection.result_type(f"SELECT CAST(NULL AS {native})")
+            return replace(self.describe_query(f"SELECT CAST(NULL AS {native})")[0], name=name)
         except Transient:
             raise
         except LoadError:
             raise UsageError(f'--type: PostgreSQL has no type "{native}".', "bad_option") from None
-        return catalog.column_of_type(self._connection, name, oid, modifier)
 
     def create_table(self, name: TableName, columns: Sequence[Column], index: Index) -> None:
         super().create_table(name, columns, index)
@@ -130,6 +132,10 @@ class PostgresSession(Transaction):
     def add_column(self, table: Table, column: Column) -> None:
         with self._altering(table):
             super().add_column(table, column)
+
+    def drop_column(self, table: Table, name: str) -> None:
+        with self._altering(table):
+            super().drop_column(table, name)
 
     def converted(self, old: Column, new: Column) -> str:
         if new.type.holds(old.type):

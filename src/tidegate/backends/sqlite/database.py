@@ -62,7 +62,7 @@ class SQLite(Target):
         if kind is Kind.TEXT or kind in MOMENTS:
             # Text that is no stamp is never skipped, unless it sorts below the stamps: so the lowest is checked.
             ((lowest,),) = self._connection.query(
-                f"SELECT min({quote(column.name)}) FROM {self.dialect.table(table.name)}"
+                f"SELECT min({quote(column.name)}) FROM {self.dialect.relation(table)}"
             )
             if lowest is not None and (functions.instant(lowest) == functions.NEVER or lowest[4] != "-"):
                 raise UsageError(

@@ -70,7 +70,7 @@ class SQLiteDialect(Dialect):
         return ascii_lower(name)
 
     def literal(self, value: Value | str | None) -> str:
-        return super().literal(value.isoformat() if isinstance(value, date) else value)
+        return super().literal(functions.written(value) if isinstance(value, date) else value)
 
     def column(self, name: str, type: Type) -> Column:
         native = _NATIVE.get(type.kind, "TEXT")
@@ -128,6 +128,18 @@ class SQLiteDialect(Dialect):
             return exact
         # No offset moves a stamp by more than a day, so its date alone lets an index skip the older rows.
         return f"({quote(column.name)} >= '{(test.value - timedelta(days=2)).isoformat()[:10]}' AND {exact})"
+
+    def greatest(self, values: Sequence[str]) -> str:
+        if len(values) == 1:
+            return values[0]
+        turns = (f"coalesce({', '.join([*values[at:], *values[:at]])})" for at in range(len(values)))
+        return f"max({', '.join(turns)})"  # max alone gives NULL if any is
+
+    def instant(self, value: str, kind: Kind, zone: str) -> str:
+        return f"tidegate_in_utc({value}, {self.text(zone)})"
+
+    def just_after(self, instant: str) -> str:
+        return f"tidegate_just_after({instant})"
 
     def in_ranges(self, table: Table, rows: InRanges) -> str:
         # Never by BETWEEN: an integer column may hold other values, which have a range but lie in no interval.

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 import sqlite3
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 from hashlib import blake2b, md5
+from zoneinfo import ZoneInfo
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 NEVER = 2**62  # the instant of anything that is no stamp: later than all, so that its row is never skipped
@@ -20,6 +22,27 @@ def instant(value: object) -> int | None:
     except (ValueError, TypeError):
         return NEVER
     return ((moment if moment.tzinfo else moment.replace(tzinfo=UTC)) - EPOCH) // _MICROSECOND
+
+
+def written(moment: date) -> str:
+    """As a loaded time is written, so that instants sort as their text does."""
+    return re.sub(r"(\.\d*[1-9])0+", r"\1", moment.isoformat())
+
+
+def _in_utc(value: str, zone: str) -> str | None:
+    try:
+        moment = datetime.fromisoformat(value)
+        if moment.tzinfo is None:
+            # Of two readings around a clock change, PostgreSQL and DuckDB take the later.
+            local = UTC if zone == "UTC" else ZoneInfo(zone)
+            moment = max(moment.replace(tzinfo=local, fold=fold).astimezone(UTC) for fold in (0, 1))
+        return written(moment.astimezone(UTC))
+    except (ValueError, TypeError, OverflowError):
+        return None
+
+
+def _just_after(value: str) -> str:
+    return written(datetime.fromisoformat(value) + _MICROSECOND)
 
 
 def _fingerprint(*values: object) -> bytes:
@@ -46,4 +69,6 @@ def register(driver: sqlite3.Connection) -> None:
     driver.create_function("tidegate_instant", 1, instant, deterministic=True)
     driver.create_function("tidegate_fingerprint", -1, _fingerprint, deterministic=True)
     driver.create_function("tidegate_range", -1, _range, deterministic=True)
+    driver.create_function("tidegate_in_utc", 2, _in_utc, deterministic=True)
+    driver.create_function("tidegate_just_after", 1, _just_after, deterministic=True)
     driver.create_aggregate("tidegate_digest", -1, _Digest)

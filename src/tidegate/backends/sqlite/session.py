@@ -65,7 +65,9 @@ class SQLiteSession(Transaction):
         )
         # Any other primary key than the rowid may hold NULLs, for reasons of history.
         rowid = primary if all(origin != "pk" for _, origin in indexes) else ()
-        columns = tuple(self._column(name, row[0], row[1], not row[2] and row[0] not in rowid) for row in rows)
+        columns = tuple(
+            self._column(self.dialect.table(name), row[0], row[1], not row[2] and row[0] not in rowid) for row in rows
+        )
         required = {column.name for column in columns if not column.nullable}
         unique = (self.query(f"SELECT name FROM pragma_index_info({self.dialect.text(index)})") for index, _ in indexes)
         keys = [key for key in (tuple(row[0] for row in index) for index in unique) if required.issuperset(key)]
@@ -81,11 +83,25 @@ class SQLiteSession(Transaction):
             lineage=md5(found[0][1].encode(), usedforsecurity=False).hexdigest() if is_view else "",
         )
 
-    def _column(self, table: TableName, name: str, declaration: str, nullable: bool) -> Column:
+    def describe_query(self, sql: str) -> tuple[Column, ...]:
+        """Only a view shows the declared types of a query's columns."""
+        ((read_only,),) = self.query("PRAGMA query_only")
+        self.execute("PRAGMA query_only = OFF")
+        try:
+            self.execute(f"CREATE TEMPORARY VIEW {OWN_PREFIX}query AS SELECT * FROM ({sql}\n)")
+            try:
+                rows = self.query(f"SELECT name, type FROM pragma_table_info('{OWN_PREFIX}query')")
+            finally:
+                self.execute(f"DROP VIEW {OWN_PREFIX}query")
+        finally:
+            self.execute(f"PRAGMA query_only = {read_only}")
+        return tuple(self._column(f"({sql}\n)", name, declaration, True) for name, declaration in rows)
+
+    def _column(self, relation: str, name: str, declaration: str, nullable: bool) -> Column:
         native = declaration if _is_plain(declaration) else ""
         type = declared_type(native)
         if type is None or (type.kind in MOMENTS and "TZ" not in native.upper()):
-            some = f"SELECT {quote(name)} AS value FROM {self.dialect.table(table)} LIMIT 10000"
+            some = f"SELECT {quote(name)} AS value FROM {relation} LIMIT 10000"
             sample = self.query(f"SELECT value FROM ({some}) WHERE value IS NOT NULL LIMIT 1")
             type = values.likely_type(type, sample[0][0] if sample else None)
         return Column(name, type, native, nullable)

@@ -1,0 +1,72 @@
+"""A Python function as a source. What it yields is spooled to a scratch DuckDB file, and loaded from there."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from tidegate.backends.duckdb.database import DuckDB
+from tidegate.backends.function.spool import spool
+from tidegate.cursors import earlier, make_cursor
+from tidegate.errors import Error, LoadError, UsageError
+from tidegate.filters import Value
+from tidegate.options import RunOptions, TableOptions
+from tidegate.schema import Kind, Listed, TableName
+from tidegate.source import CursorFacts, Fetch, Identity
+from tidegate.state import State
+from tidegate.transforms import name_of
+
+
+class Function(DuckDB):
+    def __init__(self, function: Callable[..., Any], options: RunOptions) -> None:
+        self._function = function
+        self._folder = tempfile.TemporaryDirectory(prefix="tidegate-")
+        self._fetched: dict[TableName, Fetch] = {}
+        super().__init__(os.path.join(self._folder.name, "spool.duckdb"), "write", options)
+
+    def identity(self) -> Identity:
+        return Identity("function", "")  # a function may be renamed or moved, and nothing says what it reads
+
+    def tables(self) -> list[Listed]:
+        return []
+
+    def fetch(self, table: TableName, options: TableOptions, state: State | None) -> Fetch:
+        asked = Fetch(_since(options, state), state.version if state else 0)
+        if self._fetched.get(table) != asked:
+            last = state.details if state else None
+            known = {column.name: column.type for column in (last.inputs or last.columns)} if last else {}
+            with self.transaction() as session:
+                spool(session, table, self._items(asked.since), known, options)
+            self._fetched[table] = asked
+        return asked
+
+    def _items(self, since: Value | None) -> Iterator[Any]:
+        name = name_of(self._function)
+        try:
+            takes_one = bool(inspect.signature(self._function).parameters)
+            result = self._function(since) if takes_one else self._function()
+            is_one = isinstance(result, Mapping) or hasattr(result, "__arrow_c_stream__")
+            if not is_one and not isinstance(result, Iterable):
+                raise UsageError(f"{name} must yield dictionaries or Arrow data, but returned {type(result).__name__}.")
+            yield from [result] if is_one else result
+        except Error:
+            raise
+        except Exception as error:
+            raise LoadError(f"The source {name} raised {type(error).__name__}: {error}", "source_failed") from error
+
+    def close(self) -> None:
+        super().close()
+        self._folder.cleanup()
+
+
+def _since(options: TableOptions, state: State | None) -> Value | None:
+    if not (state and state.details and state.position and options.cursor == state.details.recipe.cursor):
+        return None
+    if options.full_refresh or options.mode == "replace" or not options.cursor:
+        return None
+    kind = Kind(state.position.get("kind") or state.position["reset"])
+    cursor = make_cursor(options.cursor, CursorFacts(kind), options.start, options.end, options.lookback)
+    return earlier(cursor.value(state.position["floors"]["bound"]), cursor.lookback)

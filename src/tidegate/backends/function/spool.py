@@ -1,0 +1,194 @@
+"""Dictionaries and Arrow data into one typed table. Each column gets a type that holds all its values."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from datetime import date, datetime, time
+from decimal import Decimal
+from typing import Any
+from uuid import UUID
+
+import pyarrow as pa
+
+from tidegate.backends.duckdb.session import DuckDBSession
+from tidegate.changes import BATCH_BYTES
+from tidegate.dialect import quote
+from tidegate.errors import LoadError
+from tidegate.options import TableOptions
+from tidegate.schema import BIGINT, BOOL, DOUBLE, INSTANT, TEXT, Column, Kind, TableName, Type
+from tidegate.values import DEFAULT_SCALE, MOST_DIGITS, text
+
+_TIMESTAMP = Type(Kind.TIMESTAMP, 6)
+_NOT_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
+
+
+def spool(
+    session: DuckDBSession,
+    table: TableName,
+    items: Iterator[Any],
+    known: Mapping[str, Type | None],
+    options: TableOptions,
+) -> None:
+    """`known` has the types of earlier runs, so that a column keeps its type, and stays when no row has it."""
+    sink = _Sink(session, known, options)
+    for item in items:
+        if hasattr(item, "__arrow_c_stream__") or isinstance(item, pa.RecordBatch):
+            sink.add_arrow(pa.table(item))
+        else:
+            for row in item if isinstance(item, list | tuple) else [item]:  # a page of rows will do
+                sink.add_row(row)
+    sink.finish(table)
+
+
+def _encoded(name: str, value: Any) -> tuple[Type, str]:
+    match value:
+        case bool():
+            return BOOL, "t" if value else "f"
+        case int() if -(2**63) <= value < 2**63:
+            return BIGINT, str(value)
+        case float():
+            return DOUBLE, _NOT_FINITE.get(repr(value), repr(value))
+        case int() | Decimal():
+            written = f"{Decimal(value):f}"
+            scale = max(len(written.partition(".")[2].rstrip("0")), DEFAULT_SCALE)
+            return Type(Kind.DECIMAL, MOST_DIGITS, scale) if text.is_plain_number(
+                written
+            ) and scale < MOST_DIGITS else TEXT, written
+        case str():
+            return TEXT, value
+        case bytes():
+            return Type(Kind.BINARY), "\\x" + value.hex()
+        case datetime():
+            with suppress(ValueError):  # nanoseconds, or an offset with seconds
+                return INSTANT if value.tzinfo else _TIMESTAMP, text.timestamp(value.isoformat())
+            return TEXT, value.isoformat()
+        case date():
+            return Type(Kind.DATE), value.isoformat()
+        case time():
+            return TEXT if value.tzinfo else Type(Kind.TIME, 6), value.isoformat()
+        case UUID():
+            return Type(Kind.UUID), str(value)
+        case dict() | list() | tuple():
+            with suppress(TypeError, ValueError):
+                return Type(Kind.JSON), json.dumps(value, ensure_ascii=False, allow_nan=False, default=_in_json)
+    raise LoadError(
+        f'column "{name}" has a {type(value).__name__} with no exact form. Yield it as text.', "inexact_value"
+    )
+
+
+def _in_json(value: object) -> str:
+    if isinstance(value, date | time | Decimal | UUID):
+        return value.isoformat() if isinstance(value, date | time) else str(value)
+    raise TypeError(value)
+
+
+def _joined(one: Type | None, other: Type) -> Type:
+    if one is None or other.holds(one):
+        return other
+    kinds = {one.kind, other.kind}
+    if kinds == {Kind.DECIMAL}:
+        return replace(one, size=MOST_DIGITS, scale=max(one.scale or 0, other.scale or 0))
+    return one if one.holds(other) else DOUBLE if kinds == {Kind.INT, Kind.FLOAT} else TEXT
+
+
+class _Sink:
+    """Everything is kept as text until the last row has had its say in the types."""
+
+    def __init__(self, session: DuckDBSession, known: Mapping[str, Type | None], options: TableOptions) -> None:
+        self._session, self._options = session, options
+        self._types = dict(known)
+        self._slots: dict[str, str] = {}
+        self._rows: list[dict[str, str]] = []
+        self._bytes = 0
+        session.execute("CREATE OR REPLACE TABLE _tidegate_texts (nothing BOOLEAN)")
+
+    def _slot(self, name: str) -> str:
+        if name not in self._slots:
+            self._slots[name] = f"c{len(self._slots)}"
+            self._session.execute(f"ALTER TABLE _tidegate_texts ADD {self._slots[name]} VARCHAR")
+        return self._slots[name]
+
+    def add_row(self, row: object) -> None:
+        if not isinstance(row, Mapping) or not all(isinstance(name, str) and name for name in row):
+            raise LoadError(
+                f"The source must yield dictionaries by column name, or Arrow data, not {row!r:.60}.", "source_failed"
+            )
+        texts = {}
+        for name, value in row.items():
+            known = self._types.setdefault(name, None)
+            if value is None:
+                continue
+            if isinstance(value, str) and name in self._options.cursor:
+                value = _as_stamp(value)
+            type, texts[name] = _encoded(name, value)
+            if type is not known and type != known:
+                self._types[name] = _joined(known, type)
+            self._bytes += len(texts[name]) + 64
+        self._rows.append(texts)
+        if self._bytes > BATCH_BYTES * 2:
+            self._flush()
+
+    def _flush(self) -> None:
+        if self._rows:
+            columns = {name: pa.array([row.get(name) for row in self._rows], pa.string()) for name in self._types}
+            self._insert(pa.table({f"c{at}": values for at, values in enumerate(columns.values())}), list(columns))
+        self._rows, self._bytes = [], 0
+
+    def _insert(self, texts: pa.Table, names: list[str]) -> None:
+        columns = [Column(self._slot(name), TEXT, "VARCHAR") for name in names]
+        self._session.write("_tidegate_texts", columns, iter(texts.to_batches()))
+
+    def add_arrow(self, table: pa.Table) -> None:
+        if any(pa.types.is_string(field.type) and field.name in self._options.cursor for field in table.schema):
+            for row in table.to_pylist():  # stamps as text have to be parsed one by one
+                self.add_row(row)
+            return
+        session = self._session
+        session.keep("arrived", table)
+        columns = session.describe_query("FROM arrived")
+        for column, name, values in zip(columns, table.column_names, table.columns, strict=True):
+            known = self._types.setdefault(name, None)
+            if not pa.types.is_null(values.type):
+                self._types[name] = _joined(known, column.type)
+        slots = ", ".join(map(self._slot, table.column_names))
+        outputs = ", ".join(session.dialect.render(f"t.{quote(column.name)}", column) for column in columns)
+        session.execute(f"INSERT INTO _tidegate_texts ({slots}) SELECT {outputs} FROM arrived AS t")
+
+    def finish(self, table: TableName) -> None:
+        self._flush()
+        session, dialect = self._session, self._session.dialect
+        if len(set(map(dialect.fold, self._types))) < len(self._types):
+            raise LoadError("The source yields two columns whose names differ only in case.", "name_collision")
+        outputs = []
+        for number, (name, type) in enumerate(self._types.items()):
+            if type is not None:  # a column with no value yet has no type, and joins the table with its first one
+                column = dialect.column(name, type if self._fits(self._slot(name), type) else TEXT)
+                outputs.append(f"{dialect.parse(self._slot(name), column, number)} AS {quote(name)}")
+        if not outputs:
+            raise LoadError("The source has yielded no value yet, so there is no table to create.", "no_rows_yet")
+        session.execute(
+            f"CREATE OR REPLACE TABLE {dialect.table(table)} AS SELECT {', '.join(outputs)} FROM _tidegate_texts"
+        )
+        session.execute("DROP TABLE _tidegate_texts")
+
+    def _fits(self, slot: str, type: Type) -> bool:
+        if type == DOUBLE:  # whole numbers among floats
+            harmed = f"regexp_full_match({slot}, '-?\\d+') AND abs(TRY_CAST({slot} AS HUGEINT)) > {2**53}"
+        elif type.kind is Kind.DECIMAL:
+            native = self._session.dialect.column(slot, type).native
+            harmed = f"{slot} IS NOT NULL AND TRY_CAST({slot} AS {native}) IS NULL"
+        else:
+            return True
+        return not self._session.query(f"SELECT 1 FROM _tidegate_texts WHERE {harmed} LIMIT 1")
+
+
+def _as_stamp(value: str) -> object:
+    """JSON has no times, so a cursor's arrive as text."""
+    try:
+        text.timestamp(value)
+    except ValueError:
+        return value
+    return date.fromisoformat(value) if len(value) == 10 else datetime.fromisoformat(value)

@@ -1,0 +1,94 @@
+"""`init`: write a commented pipeline file from what the source has."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+
+from tidegate.backends import Endpoint, endpoint
+from tidegate.errors import UsageError
+from tidegate.options import RunOptions
+from tidegate.pipeline import FILE_NAME
+from tidegate.runner import Runner
+from tidegate.schema import TIMESTAMPS, Kind, Table
+from tidegate.selection import patterns, select
+
+_CHANGE_STAMP = re.compile(r"updat|modif|chang|edit", re.IGNORECASE)
+_VERSION = re.compile(r"row_?version", re.IGNORECASE)
+
+_HEAD = """\
+# A tidegate pipeline. `tidegate plan` shows what it would do, and `tidegate sync` does it.
+# For completion in an editor: tidegate json-schema > tidegate.schema.json, and as this file's first line,
+#   "# yaml-language-server: $schema=tidegate.schema.json"
+{note}
+source: {source}
+target: {target}
+
+# Options for every table. With none, each is an exact mirror, deletes included.
+# defaults:
+#   schema: bronze
+
+# A cursor makes a run's cost follow the change, but only if every write sets it.
+tables:
+"""
+_NO_PASSWORD = """
+# Passwords are left out. Set PGPASSWORD, use ~/.pgpass, or name a variable that holds the whole URL.
+"""
+
+
+def init(source: str, target: str, tables: list[str] | None, path: str | None) -> tuple[str, int]:
+    """The file's path, and how many tables it lists."""
+    path, origin, destination = path or FILE_NAME, endpoint(source), endpoint(target)
+    if os.path.lexists(path):
+        raise UsageError(f"{path} exists already. Move it away, or name another file with -c.", "file_exists")
+    with Runner(origin, origin, "read", RunOptions()) as runner:
+        database = runner.link.source()
+        names, unmatched = select(database.tables(), patterns(tables or "*.*"), database.default_schema)
+        if unmatched:
+            raise UsageError(f'The source has no table that matches "{unmatched[0].text}".', "no_such_table")
+        with database.snapshot() as look:
+            entries = [_entry(look.existing(name), database.default_schema) for name in names]
+    addresses = {"source": _address(origin, path), "target": _address(destination, path)}
+    has_password = any(str(one) != one.address for one in (origin, destination))
+    try:
+        with open(path, "x", encoding="utf-8") as file:
+            file.write(_HEAD.format(note=_NO_PASSWORD if has_password else "", **addresses) + "".join(entries))
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror}.", "no_such_file") from None
+    return path, len(names)
+
+
+def _scalar(text: str) -> str:
+    """As YAML reads it back, and with nothing in it that would be taken for a variable."""
+    text = text.replace("${", "$${")
+    is_plain = re.fullmatch(r"[A-Za-z_/][\w./@-]*(:[\w./@-]+)*", text) and text.lower() != "null"
+    return text if is_plain else json.dumps(text, ensure_ascii=not text.isprintable())
+
+
+def _address(place: Endpoint, path: str) -> str:
+    if not place.is_file:
+        url = re.sub(r"(://[^:/@]*):[^/]*@", r"\1@", place.address)
+        return _scalar(re.sub(r"(?<=[?&])\w*password=[^&]*&?", "", url, flags=re.IGNORECASE).rstrip("?&"))
+    file = (
+        place.address if os.path.isabs(place.address) else os.path.relpath(place.address, os.path.dirname(path) or ".")
+    )
+    return _scalar(file if file.endswith((".duckdb", ".sqlite", ".db")) else f"{place.backend}:///{file}")
+
+
+def _entry(table: Table, default_schema: str) -> str:
+    parts = [table.name.name] if table.name.schema == default_schema else [table.name.schema, table.name.name]
+    name = ".".join('"' + part.replace('"', '""') + '"' if re.search(r'[."*?]', part) else part for part in parts)
+    lines = [f"  {_scalar(name)}:"]
+    cursors = [one.name for one in table.columns if one.type.kind in TIMESTAMPS and _CHANGE_STAMP.search(one.name)]
+    cursors += [one.name for one in table.columns if one.type.kind is Kind.INT and _VERSION.fullmatch(one.name)]
+    if cursors:
+        lines += [
+            f"    # cursor: [{_scalar(cursors[0])}]".replace(f"[{cursors[0]}]", cursors[0]),
+            "    # deletes: apply",
+        ]
+    if not table.keys:
+        lines.append(
+            "    # It has no key, so whole rows are compared. If some columns identify a row, name them as key."
+        )
+    return "\n".join(lines) + "\n"

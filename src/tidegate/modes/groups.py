@@ -1,0 +1,31 @@
+"""`delete+insert`: the rows of each staged key take the place of that key's rows. Those that are equal stay."""
+
+from __future__ import annotations
+
+from tidegate.changes import Counts
+from tidegate.dialect import listed
+from tidegate.filters import Filter
+from tidegate.modes.append import Append
+
+
+class Groups(Append):
+    def upsert(self, stage: str, covers: Filter) -> Counts:
+        landing, target, key = self._landing, self._target, self._landing.flow.key
+        near = self._near(stage)
+
+        def sizes(relation: str, condition: str) -> str:
+            return (
+                f"(SELECT {listed(key)}, count(*) AS _tidegate_size"
+                f" FROM {relation} AS t WHERE {condition} GROUP BY {listed(key)})"
+            )
+
+        growth = "s._tidegate_size - coalesce(t._tidegate_size, 0)"
+        ((grown,),) = target.query(
+            f"SELECT coalesce(sum({growth}), 0) FROM {sizes(stage, '1 = 1')} AS s"
+            f" LEFT JOIN {sizes(landing.relation, near)} AS t ON {landing.matching(stage, key)} WHERE {growth} > 0"
+        )
+        added = super().upsert(stage, covers)
+        removed = self._remove_spare(stage, near)
+        # Within a group, a row that came in the place of one that went counts as an update.
+        replaced = added.inserted - int(grown)
+        return Counts(inserted=int(grown), updated=replaced + added.updated, deleted=removed - replaced)

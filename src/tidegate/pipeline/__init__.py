@@ -1,0 +1,109 @@
+"""What a command is asked to do, from its arguments and from the pipeline file."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from tidegate.backends import Endpoint, endpoint
+from tidegate.call import Call
+from tidegate.errors import UsageError
+from tidegate.flow import check_options
+from tidegate.options import ACCEPTED, RunOptions, TableOptions, reject_unknown
+from tidegate.selection import Pattern, patterns
+
+FILE_NAME = "tidegate.yaml"
+
+
+@dataclass(frozen=True)
+class Section:
+    """Options as a file has them. `templates` holds those with variables in them, unexpanded."""
+
+    options: Mapping[str, object] = field(default_factory=dict)
+    templates: Mapping[str, object] = field(default_factory=dict)
+
+    def under(self, other: Section) -> Section:
+        kept = {name: raw for name, raw in self.templates.items() if name not in other.options}
+        return Section({**self.options, **other.options}, {**kept, **other.templates})
+
+
+@dataclass(frozen=True)
+class File:
+    path: str = ""
+    source: str | None = None
+    target: str | None = None
+    defaults: Section = Section()  # of tables, and of the run
+    entries: tuple[tuple[str, str, Section], ...] = ()  # each one's name, source table and options
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    pattern: Pattern
+    options: TableOptions
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    source: Endpoint
+    target: Endpoint
+    wanted: list[Pattern]  # what -t names
+    given: Mapping[str, object]  # the arguments, without those left out
+    run: RunOptions
+    file: File
+
+    @property
+    def name(self) -> object:
+        """The pipeline that the call is about, if it says."""
+        return self.given.get("pipeline", self.file.defaults.options.get("pipeline"))
+
+    @property
+    def folder(self) -> str:
+        return os.path.dirname(self.file.path)
+
+    def table_options(self, section: Section) -> TableOptions:
+        """A flag beats the file's entry, which beats the file's defaults."""
+        merged = self.file.defaults.under(section).under(Section(self.given))
+        options = TableOptions.parse(merged.options)
+        templates = tuple((name, raw) for name, raw in merged.templates.items() if name in options.definitions())
+        return replace(options, templates=templates, folder=self.folder)
+
+    def entries(self) -> list[Entry]:
+        found = []
+        for name, table, section in self.file.entries:
+            options = self.table_options(section)
+            if options.into is None and (table != name or options.query):
+                options = replace(options, into=name)
+            try:
+                check_options(options)
+            except UsageError as error:
+                raise UsageError(f"{self.file.path}: {name}: {error}", error.code) from None
+            found.append(Entry(name, patterns(table)[0], options))
+        return found
+
+
+def read_call(command: str, call: Call) -> Pipeline:
+    given = {"from_" if name == "from" else name: value for name, value in call.options.items() if value is not None}
+    config, tables = given.pop("config", None), given.pop("table", None) if call.tables is None else call.tables
+    reject_unknown(given, command)
+    needs_source = command not in ("status", "reset")
+    file = File()
+    if config is not None or (call.source is call.target is None and os.path.isfile(FILE_NAME)):
+        from tidegate.pipeline.reader import read_file
+
+        needed = {"source"} if needs_source and call.source is None else set()
+        file = read_file(config or FILE_NAME, needed | ({"target"} if call.target is None else set()))
+    folder = os.path.dirname(file.path)
+    target = endpoint(call.target) if call.target is not None else file.target and endpoint(file.target, folder)
+    source = endpoint(call.source) if call.source is not None else file.source and endpoint(file.source, folder)
+    source = source if needs_source else target
+    if not isinstance(source, Endpoint) or not isinstance(target, Endpoint):
+        names = "SOURCE and TARGET" if needs_source else "TARGET"
+        raise UsageError(
+            f"{command} needs {names}, as arguments or in {file.path or FILE_NAME}. See tidegate {command} --help."
+        )
+    if target.function:
+        raise UsageError("A function can be a source, but not a target.", "bad_endpoint")
+    run = {name: value for name, value in file.defaults.options.items() if name in ACCEPTED[command]} | given
+    return Pipeline(source, target, patterns(tables), given, RunOptions.parse(run), file)  # type: ignore[arg-type]

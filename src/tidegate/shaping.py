@@ -1,0 +1,53 @@
+"""The part of a source that a flow reads: `query`, `where`, `columns` and `exclude`."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+
+from tidegate.errors import LoadError, Transient, UsageError
+from tidegate.options import TableOptions
+from tidegate.schema import Table, TableName
+from tidegate.source import Snapshot
+from tidegate.transforms import fingerprint
+
+_STEADY_CALLS = {"and", "or", "not", "in", "any", "all", "cast", "coalesce", "lower", "upper", "length", "abs", "mod"}
+_MOVING_WORDS = re.compile(r"\b(select|table|now|today|yesterday|tomorrow|current_\w+|localtime\w*|\w*user)\b", re.I)
+
+
+def describe(snapshot: Snapshot, name: TableName, options: TableOptions) -> Table:
+    flag = "--query"
+    try:
+        if options.query:
+            query = options.query.strip().rstrip(";")
+            table = Table(name, snapshot.describe_query(query), is_view=True, lineage=fingerprint(query), query=query)
+        else:
+            flag, table = "", snapshot.existing(name)
+        if options.where:
+            flag, table = "--where", replace(table, where=options.where)
+            snapshot.query(snapshot.select(table, "1") + " LIMIT 0")
+    except LoadError as error:
+        if not flag or isinstance(error, Transient) or error.code != "database_error":
+            raise
+        raise UsageError(f"The source does not accept {flag}: {error}", "bad_sql") from error
+    return table
+
+
+def may_drift(where: str) -> bool:
+    """Whether a filter may depend on more than the row itself: on the time, say, or on another table."""
+    calls = {name.lower() for name in re.findall(r"(\w+)\s*\(", where)}
+    return bool(calls - _STEADY_CALLS or _MOVING_WORDS.search(where))
+
+
+def selected_columns(table: Table, options: TableOptions, key: tuple[str, ...]) -> tuple[str, ...]:
+    """In the source's order."""
+    named = table.names if options.columns in (None, ("*",)) else options.columns or ()
+    wanted = {table.column(name, "--columns:").name for name in named} - set(options.exclude or ())
+    for name in set(key) - wanted:
+        flag = "--exclude" if name in (options.exclude or ()) else "--columns"
+        raise UsageError(
+            f'{flag} leaves out the key column "{name}". Keep it, or name another --key.', "conflicting_options"
+        )
+    if not wanted:
+        raise UsageError("--exclude leaves no column to load.", "conflicting_options")
+    return tuple(name for name in table.names if name in wanted)

@@ -1,0 +1,36 @@
+"""A function source is told the watermark and chooses its own rows, so all that it yields is loaded."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from tidegate.changes import Changes
+from tidegate.cursors import earlier, is_below, show
+from tidegate.errors import BusyError, FetchAll
+from tidegate.filters import Raw, all_of, any_of
+from tidegate.job import Job
+from tidegate.source import Snapshot, Source
+from tidegate.trackers.cursor import credible
+
+
+def mark(source: Source, job: Job) -> Callable[[Snapshot], Changes]:
+    cursor, fetch = job.flow.cursor, job.flow.fetch
+    assert cursor and fetch
+    if fetch.state_version != job.state.version:
+        raise BusyError("Another run loaded this table while the source was being read. Try again.", "stale")
+    if fetch.since is not None and (job.restart or not job.position):
+        raise FetchAll("The source must be asked for all its rows.")
+    before = None if job.restart else cursor.value((job.position or {}).get("floors", {}).get("bound"))
+
+    def read(snapshot: Snapshot) -> Changes:
+        # No row from the future may become the watermark, or the function would never be asked for the present.
+        top = cursor.highest(snapshot, job.flow.table, credible(job, cursor, source.clock()))
+        top = before if top is None or (before is not None and is_below(top, before)) else top
+        if fetch.since is not None:
+            rows, reason = all_of(Raw("true")), f"the rows that it gave for {show(fetch.since)}"
+        else:  # asked for everything, as by verify, which wants to know what a sync would be given
+            rows, reason = any_of(cursor.is_(">=", earlier(before, cursor.lookback)), cursor.is_null), "all its rows"
+        position = {"kind": cursor.kind, "floors": {"bound": show(top)}}
+        return Changes(rows, reason, position, show(top))
+
+    return read

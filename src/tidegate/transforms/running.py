@@ -1,0 +1,192 @@
+"""Run a transform on batches, in a scratch DuckDB that can reach no file."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pyarrow as pa
+
+from tidegate.backends.duckdb.connection import Connection
+from tidegate.backends.duckdb.dialect import DuckDBDialect
+from tidegate.backends.duckdb.session import DuckDBSession
+from tidegate.changes import Batches, Rows
+from tidegate.dialect import quote
+from tidegate.errors import LoadError
+from tidegate.schema import TEXT, Column, Table, TableName
+from tidegate.transforms import Transform, name_of, rowwise
+from tidegate.values import Misfit
+from tidegate.values.fit import fit_batch
+
+DIALECT = DuckDBDialect("memory")
+UNTYPED = "any"  # the native type of what Python returns, whose Arrow types may vary with the values
+
+
+@dataclass(frozen=True)
+class Shaper:
+    transform: Transform
+    reads: tuple[Column, ...]  # as they come from the source
+    inputs: tuple[Column, ...]  # as the transform sees them
+    key: tuple[str, ...]
+
+    def describe(self, sample: Sequence[pa.RecordBatch]) -> tuple[Column, ...]:
+        """The columns that come out. Python is tried on `sample`, since only running it can tell."""
+        with self._scratch() as scratch:
+            if self.transform.sql:
+                rowwise.check(scratch, self.transform.sql)
+                try:
+                    outputs = scratch.describe_query(self.transform.sql)
+                except LoadError as error:
+                    rowwise.refuse(f"does not fit the table: {_cause(error)}")
+            else:
+                for batch in sample:
+                    self._take(scratch, batch)
+                rows = scratch.arrow("FROM changes")
+                shaped = self._call(rows)
+                self._check_alone(rows, shaped)
+                outputs = tuple(replace(column, native=UNTYPED) for column in self._keep(scratch, shaped))
+        for name in self.key:
+            if name not in (column.name for column in outputs):
+                rowwise.refuse(f'drops the key column "{name}", which ties a row to its source. Keep it, unchanged.')
+        reads = {column.name: column for column in self.reads}
+        return tuple(reads[column.name] if column.name in self.key else column for column in outputs)
+
+    def shaped(self, rows: Rows, outputs: Sequence[Column], carried: Sequence[Column]) -> Rows:
+        """`rows` has the columns `reads`, then `carried`, which go around the transform."""
+
+        def batches() -> Batches:
+            with closing(rows.batches()) as incoming, self._scratch() as scratch:
+                for batch in incoming:
+                    yield self._shape(scratch, batch, outputs)
+
+        return Rows((*outputs, *carried), batches)
+
+    @contextmanager
+    def _scratch(self) -> Iterator[DuckDBSession]:
+        with closing(Connection(f":memory:{uuid.uuid4().hex}", "write")) as connection:
+            connection.execute(
+                "SET threads = 1; SET preserve_insertion_order = true; SET arrow_lossless_conversion = false;"
+                " SET memory_limit = '2GB'; SET python_enable_replacements = false;"
+                " SET autoload_known_extensions = false; SET enable_external_access = false;"
+                " SET lock_configuration = true"
+            )
+            scratch = DuckDBSession(connection, DIALECT, lambda name: None)
+            scratch.execute(f"CREATE TEMPORARY TABLE changes ({scratch.definitions(self.inputs)})")
+            yield scratch
+
+    def _take(self, scratch: DuckDBSession, batch: pa.RecordBatch) -> None:
+        scratch.execute(f"CREATE OR REPLACE TEMPORARY TABLE changes ({scratch.definitions(self.inputs)})")
+        try:
+            fitted = fit_batch(batch.select(range(len(self.reads))), self.reads, self.inputs, DIALECT)
+            scratch.write("changes", self.inputs, iter([fitted]))
+        except Misfit as misfit:
+            misfit.slot = input_slot(misfit.column)
+            raise
+
+    def _call(self, rows: pa.Table) -> pa.Table:
+        function = self.transform.function
+        assert function
+        try:
+            result = function(rows)
+            is_arrow = hasattr(result, "__arrow_c_stream__") or isinstance(result, pa.RecordBatch)
+            shaped = pa.table(result) if is_arrow else None
+        except Exception as error:
+            raise LoadError(
+                f"The transform {name_of(function)} raised {type(error).__name__}: {error}", "transform_failed"
+            ) from error
+        if shaped is None:
+            rowwise.refuse(f"{name_of(function)} must return an Arrow table, not {type(result).__name__}.")
+        _require_as_many(len(shaped), len(rows))
+        return shaped
+
+    def _check_alone(self, rows: pa.Table, together: pa.Table) -> None:
+        """A row must come out the same alone as among others."""
+
+        def values(table: pa.Table) -> list[list[Any]]:
+            return [["NaN" if value != value else value for value in row.values()] for row in table.to_pylist()]
+
+        try:
+            among = values(together)
+        except (ValueError, OverflowError):
+            return  # a value that Python cannot hold, such as an infinite date
+        for at in {0, len(rows) // 2, len(rows) - 1} if len(rows) > 1 else ():
+            if values(self._call(rows.slice(at, 1)))[0] not in among:
+                rowwise.across_rows("a row came out differently when it was given alone")
+
+    def _keep(self, scratch: DuckDBSession, shaped: pa.Table) -> tuple[Column, ...]:
+        if len(set(map(DIALECT.fold, shaped.column_names))) < shaped.num_columns:
+            rowwise.refuse("returns two columns of one name.")
+        fields = [field.with_type(pa.string()) if pa.types.is_null(field.type) else field for field in shaped.schema]
+        scratch.keep("shaped", shaped.cast(pa.schema(fields)))
+        return scratch.describe_query("FROM shaped")
+
+    def _texts(self, scratch: DuckDBSession, relation: str, columns: Sequence[Column]) -> pa.Table:
+        outputs = ", ".join(f"{DIALECT.render(f't.{quote(one.name)}', one)} AS c{at}" for at, one in enumerate(columns))
+        return scratch.arrow(f"SELECT {outputs} FROM {relation} AS t")
+
+    def _shape(self, scratch: DuckDBSession, batch: pa.RecordBatch, outputs: Sequence[Column]) -> pa.RecordBatch:
+        self._take(scratch, batch)
+        if self.transform.sql:
+            relation = f"({self.transform.sql}\n)"
+            actual = Table(TableName("", ""), scratch.describe_query(self.transform.sql))
+        else:
+            relation = "shaped"
+            actual = Table(TableName("", ""), self._keep(scratch, self._call(scratch.arrow("FROM changes"))))
+        for lost in {column.name for column in outputs} - set(actual.names):
+            raise LoadError(f'The transform returned the column "{lost}" for some rows only.', "transform_failed")
+        made = [actual.column(column.name) for column in outputs]
+        try:
+            shaped = self._texts(scratch, relation, made)
+        except LoadError as error:
+            raise LoadError(f"The transform failed: {_cause(error)}", "transform_failed") from error
+        _require_as_many(len(shaped), len(batch))
+
+        arrays = [column.combine_chunks() for column in self._in_order(scratch, shaped, made).columns]
+        places = {column.name: at for at, column in enumerate(self.reads)}
+        for at, (one, declared) in enumerate(zip(made, outputs, strict=True)):
+            if one.name in self.key:
+                arrays[at] = batch.column(places[one.name])
+            elif one.type != declared.type and declared.type != TEXT:
+                arrays[at] = fit_batch(pa.record_batch([arrays[at]], ["c0"]), [one], [declared], DIALECT).column(0)
+        arrays += batch.columns[len(self.reads) :]
+        return pa.record_batch(arrays, [f"c{number}" for number in range(len(arrays))])
+
+    def _in_order(self, scratch: DuckDBSession, shaped: pa.Table, made: Sequence[Column]) -> pa.Table:
+        """The rows in the order they went in, which also proves that each kept its key."""
+        if not self.key:
+            return shaped
+        given = self._texts(scratch, "changes", [one for name in self.key for one in self.inputs if one.name == name])
+        keys = shaped.select([[one.name for one in made].index(name) for name in self.key]).rename_columns(
+            given.column_names
+        )
+        if keys.equals(given):
+            return shaped
+        import pyarrow.compute as pc
+
+        order = [(name, "ascending") for name in given.column_names]
+        ours, theirs = pc.sort_indices(given, order), pc.sort_indices(keys, order)
+        if not keys.take(theirs).equals(given.take(ours)):
+            rowwise.refuse(
+                f"changes the key ({', '.join(self.key)}), which ties a row to its source. Keep it as it is."
+            )
+        return shaped.take(theirs.take(pc.sort_indices(ours)))
+
+
+def input_slot(name: str) -> str:
+    """Where the needs of a column that goes into the transform are noted, apart from one that comes out."""
+    return f"\0{name}"
+
+
+def _require_as_many(returned: int, given: int) -> None:
+    if returned != given:
+        rowwise.refuse(
+            f"must return each row once, with its key, but made {returned:,} rows of {given:,}."
+            " To filter rows, use --where; to aggregate, a view on the target."
+        )
+
+
+def _cause(error: LoadError) -> str:
+    return str(error.__cause__ or error).partition("\n\n")[0].replace("\n", " ")
