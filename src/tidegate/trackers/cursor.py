@@ -45,7 +45,9 @@ def mark(source: Source, job: Job) -> Callable[[Snapshot], Changes]:
     previous = job.position or {}
     kinds = {previous.get("kind", cursor.kind), cursor.kind}
     # Text stamps pass for zoned or plain by their values, and compare alike either way.
-    if len(kinds) > 1 and not (kinds <= TIMESTAMPS and previous.get("native") == table.column(cursor.column).native):
+    if len(kinds) > 1 and not (
+        kinds <= TIMESTAMPS and previous.get("native") == table.column(cursor.columns[0]).native
+    ):
         previous = {"retyped": True}
     # What calls for a full read may also have made the old values meaningless, as when the table was replaced.
     floors, now = Floors.load({} if job.restart else previous.get("floors", {}), cursor), source.clock()
@@ -140,7 +142,7 @@ def _read(snapshot: Snapshot, taken: _Mark) -> Changes:
     position |= {
         "end": show(cursor.end),
         "lookback": _span(cursor),
-        "native": job.flow.table.column(cursor.column).native,
+        "native": job.flow.table.column(cursor.columns[0]).native,
     }
     if versions.position is None:
         position["parts"] = job.flow.table.parts
