@@ -12,7 +12,7 @@ from tidegate.modes import Landing, mode_for
 from tidegate.reshape import reshape
 from tidegate.source import Snapshot
 from tidegate.target import Transaction
-from tidegate.trackers.deletes import suspect_keys
+from tidegate.trackers.deletes import searching
 
 
 def apply(
@@ -38,17 +38,15 @@ def apply(
         target.create_index(landing.table, flow.index)
     if job.layout.is_stamped and not (job.last and job.last.load_id):
         landing.update({}, f"t.{LOAD_ID} IS NULL")  # or the next step would never see the rows from before
-    if read:
-        counts += mode.upsert(stage, changes.covers)
-    failpoints.reach("applied")
-    if job.deletes == "ignore":
-        return landing, counts
-    within = EVERYTHING if flow.options.full_refresh else all_of(flow.scope, changes.deletes_within)
-    deleted = mode.remove_absent(stage, all_of(changes.covers, within)) if changes.covers != NOTHING else 0
-    if not changes.finds_deletes:
-        complete = flow.track in ("xmin", "checksum") and flow.key_is_unique and changes.deletes_within == EVERYTHING
-        complete = complete or (flow.mode == "delete+insert" and changes.deletes_within == EVERYTHING)
-        deleted += _remove_lost_keys(snapshot, landing, suspect_keys(snapshot, landing, complete), within)
+    with searching(snapshot, target, landing.table, job, changes) as suspects:
+        if read:
+            counts += mode.upsert(stage, changes.covers)
+        failpoints.reach("applied")
+        if job.deletes == "ignore":
+            return landing, counts
+        within = EVERYTHING if flow.options.full_refresh else all_of(flow.scope, changes.deletes_within)
+        deleted = mode.remove_absent(stage, all_of(changes.covers, within)) if changes.covers != NOTHING else 0
+        deleted += _remove_lost_keys(snapshot, landing, suspects(), within)
     if deleted:
         left = target.count(landing.table, job.live) if "%" in (flow.options.max_deletes or "") else 0
         _guard_deletes(job, deleted, left + deleted - counts.inserted)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import importlib
 import json
 import logging
@@ -92,6 +93,8 @@ def _run(words: list[str]) -> tuple[Result[Any] | None, int]:
 
 
 def main() -> int:
+    # Imports make many objects that all stay, and collecting among them is a tenth of a short run.
+    gc.set_threshold(200_000)
     words = sys.argv[1:]
     signal.signal(signal.SIGTERM, _interrupt)
     for stream in (sys.stdout, sys.stderr):
@@ -110,4 +113,5 @@ def main() -> int:
             output.print_problems(result)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would fail again
+    gc.freeze()  # or the interpreter's exit would go through them all once more
     return code

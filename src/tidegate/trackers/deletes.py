@@ -1,36 +1,54 @@
-"""Finding hard deletes without reading whole rows. It runs after the upserts, in the same snapshot."""
+"""Finding hard deletes without reading whole rows, in the snapshot that the upserts came from."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
+from tidegate.changes import Changes
 from tidegate.dialect import quote
 from tidegate.filters import EVERYTHING, NOTHING, Filter, Ranges, all_of, in_ranges
-from tidegate.modes.landing import Landing
+from tidegate.job import Job
+from tidegate.schema import Table
 from tidegate.source import Snapshot
 from tidegate.trackers.ranges import runs_of_keys
 
 
-def suspect_keys(snapshot: Snapshot, landing: Landing, complete: bool) -> Filter:
-    """The keys among which the target may have some that the source lacks.
+@contextmanager
+def searching(
+    snapshot: Snapshot, target: Snapshot, table: Table, job: Job, changes: Changes
+) -> Iterator[Callable[[], Filter]]:
+    """The source sums up its keys while the block applies the upserts.
 
-    `complete` says that the target has every key of the source, so that equal counts prove equal keys.
+    The function that it gives then names the keys among which the target may have some that the source lacks.
     """
-    flow, target, live = landing.flow, landing.target, all_of(landing.flow.scope, landing.job.live)
-    size = target.count(landing.table, live)
-    if not size:
-        return NOTHING
-    ranges = runs_of_keys(target, landing.table, landing.job, size)
-    if flow.mode == "delete+insert":  # whole rows are fetched where the counts differ, so narrow those down
-        hashed = tuple(column.name for column in landing.job.layout.portable(flow.key))[:16]
-        ranges = ranges or Ranges(hashed, bits=12)
-    if ranges is None or not (complete or len(flow.key) == 1):
-        return NOTHING if complete and size == snapshot.count(flow.table, flow.scope) else EVERYTHING
-    # A sum alone would let two keys that came hide two that went, so the keys are scattered first.
-    low = f"(CAST({quote(flow.key[0])} AS BIGINT) & 1048575)"
-    digest = "0" if complete else f"sum(({low} * {low} % 1000003 + 1) * ({low} + 7) % 2147483647)"
-    with ThreadPoolExecutor(1) as pool:
-        asked = pool.submit(snapshot.summarize, flow.table, ranges, digest, flow.scope)
-        kept = target.summarize(landing.table, ranges, digest, live)
+    flow = job.flow
+    if job.deletes == "ignore" or changes.finds_deletes:
+        yield lambda: NOTHING
+        return
+    # Where the target gets every row of the source, equal counts prove equal keys.
+    sees_all = flow.mode == "delete+insert" or (flow.track in ("xmin", "checksum") and flow.key_is_unique)
+    counts_suffice = sees_all and changes.deletes_within == EVERYTHING
+    ranges = runs_of_keys(target, table, job, target.estimate(table) or target.count(table))
+    if ranges is None and flow.mode == "delete+insert":  # whole rows are fetched where counts differ, so narrow those
+        ranges = Ranges(tuple(column.name for column in job.layout.portable(flow.key))[:16], bits=12)
+    if not counts_suffice and (ranges is None or ranges.shift is None or len(flow.key) > 1):
+        yield lambda: EVERYTHING
+        return
+    split, digest = ranges or Ranges(), "0" if counts_suffice else _key_digest(flow.key[0])
+
+    def suspects() -> Filter:
+        kept = target.summarize(table, split, digest, all_of(flow.scope, job.live))
         present = asked.result()
-    return in_ranges(ranges, {number for number, summary in kept.items() if present.get(number) != summary})
+        return in_ranges(split, {number for number, summary in kept.items() if present.get(number) != summary})
+
+    with ThreadPoolExecutor(1) as pool:
+        asked = pool.submit(snapshot.summarize, flow.table, split, digest, flow.scope)
+        yield suspects
+
+
+def _key_digest(name: str) -> str:
+    """A plain sum would let two keys that came hide two that went, so the keys are scattered first."""
+    low = f"(CAST({quote(name)} AS BIGINT) & 1048575)"
+    return f"sum(({low} * {low} % 1000003 + 1) * ({low} + 7) % 2147483647)"
