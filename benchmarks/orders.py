@@ -38,6 +38,7 @@ class Change:
 
     changed: int
     deleted: int = 0
+    percent_updated: int = 0  # of all rows, besides
 
     def __str__(self):
         if not (self.changed or self.deleted):
@@ -71,6 +72,8 @@ def apply(database, change):
         for statement, intended in statements:
             if (touched := connection.execute(statement).rowcount) != intended:
                 raise BenchmarkError(f"a change meant for {intended} rows touched {touched}: {statement}")
+        if change.percent_updated:
+            connection.execute(f"UPDATE orders SET amount = amount + 1 WHERE mod(id, 100) < {change.percent_updated}")
     database.run("VACUUM ANALYZE orders")
 
 

@@ -64,9 +64,14 @@ class Trial:
     def change(self, change):
         newest = self.source.value("SELECT max(updated_at)::text FROM orders")
         self._window = f"updated_at > '{newest}'"
-        if change.changed or change.deleted:
+        if change != orders.Change(0):
             orders.apply(self.source, change)
             self._expected = digest(self.source)
+
+    def shrink(self, rows):
+        self.source.run(f"DELETE FROM orders WHERE id > {rows}")
+        self.source.run("VACUUM FULL ANALYZE orders")
+        self._expected = digest(self.source)
 
     def time(self, tool, target, run):
         """The timing of `run(copy)`, or None if the tool is left out."""
