@@ -8,10 +8,18 @@ from typing import Any
 
 _URL_PASSWORD = re.compile(r"(://[^:/\s]*:)\S*@")
 _NAMED_PASSWORD = re.compile(r"(password\s*=\s*)('[^']*'|[^&\s]+)", re.IGNORECASE)
+_CONCEALED: dict[str, str] = {}
+
+
+def conceal(value: str, shown: str) -> None:
+    """From now on, `mask` puts `shown` in the place of `value`."""
+    _CONCEALED[value] = shown
 
 
 def mask(text: str) -> str:
     """`text` without the passwords of any URL or connection string in it."""
+    for value in sorted(_CONCEALED, key=len, reverse=True):
+        text = text.replace(value, _CONCEALED[value])
     return _NAMED_PASSWORD.sub(r"\1***", _URL_PASSWORD.sub(r"\1***@", text))
 
 

@@ -174,7 +174,10 @@ class _Options:
                 try:
                     parsed[name] = definition.metadata["parse"](given[name])
                 except (ValueError, TypeError) as problem:
-                    raise UsageError(f"{flag_of(name)} takes {problem}, not {given[name]!r}.", "bad_option") from None
+                    choices = definition.metadata["metavar"].split("|")
+                    hint = did_you_mean(str(given[name]), choices) if choices[1:] else ""
+                    message = f"{flag_of(name)} takes {problem}, not {given[name]!r}.{hint}"
+                    raise UsageError(message, "bad_option") from None
         return cls(**parsed)
 
 

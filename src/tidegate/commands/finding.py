@@ -78,7 +78,10 @@ def find_tables(runner: Runner, pipeline: Pipeline, entries: Sequence[Entry]) ->
             found.append(Found(request, problem or runner.attempt(link, lambda: request.resolve(link.source()))))  # noqa: B023
         except Error as error:
             found.append(Found(request, error))
-    return found if pipeline.file.entries and pipeline.wanted else _check_exclusions(runner, found)
+        if entry.owns_exclude:
+            found[-1:] = _check_exclusions(runner, found[-1:])
+    is_partial = pipeline.file.entries and pipeline.wanted and "exclude" not in pipeline.given
+    return found if is_partial else _check_exclusions(runner, found)
 
 
 Picked = tuple[Entry, TableName, Error | None]
@@ -90,23 +93,24 @@ def _pick(entries: Sequence[Entry], listed: Sequence[Listed], default: str, is_f
     names, unmatched = select(listed, [entry.pattern for entry in real], default)
     views = {table.name for table in listed if table.is_view}
     named = [entry for entry in real if not entry.pattern.is_wild and entry.name == entry.pattern.text]
-    taken = {name for name in names for entry in named if entry.pattern.matches(name, default)} | views
+    taken = {name for entry in named for name in names if entry.pattern.matches(name, default)} | views
     picked: list[Picked] = []
     for entry in entries:
         schema, _, table = entry.pattern.text.rpartition(".")
-        if entry not in real:
+        is_real = not (entry.options.query or is_function)
+        if not is_real:
             picked.append((entry, TableName(default, entry.name), None))
         elif entry.pattern in unmatched:
             missing = no_match(entry.pattern, (one.name for one in listed), default, "The source")
             picked.append((entry, TableName(schema or default, table), missing))
-        for name in names if entry in real else ():
+        for name in names if is_real else ():
             if not entry.pattern.matches(name, default):
                 continue
             if entry.pattern.is_wild and name not in taken:
                 picked.append((entry, name, None))
                 taken.add(name)
-            elif not entry.pattern.is_wild and (entry.options, name) not in [
-                (one[0].options, one[1]) for one in picked
+            elif not entry.pattern.is_wild and entry.options not in [
+                one[0].options for one in picked if one[1] == name
             ]:
                 picked.append((entry, name, None))
     return picked

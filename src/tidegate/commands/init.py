@@ -68,7 +68,7 @@ def _scalar(text: str) -> str:
 
 def _address(place: Endpoint, path: str) -> str:
     if not place.is_file:
-        url = re.sub(r"(://[^:/@]*):[^/]*@", r"\1@", place.address)
+        url = re.sub(r"(://[^:/@]*):(?:[^/]*|(?!\d+/).*)@", r"\1@", place.address)
         return _scalar(re.sub(r"(?<=[?&])\w*password=[^&]*&?", "", url, flags=re.IGNORECASE).rstrip("?&"))
     file = (
         place.address if os.path.isabs(place.address) else os.path.relpath(place.address, os.path.dirname(path) or ".")
@@ -82,7 +82,7 @@ def _entry(table: Table, default_schema: str) -> str:
     lines = [f"  {_scalar(name)}:"]
     cursors = [one.name for one in table.columns if one.type.kind in TIMESTAMPS and _CHANGE_STAMP.search(one.name)]
     cursors += [one.name for one in table.columns if one.type.kind is Kind.INT and _VERSION.fullmatch(one.name)]
-    if cursors:
+    if cursors and table.keys:
         lines += [
             f"    # cursor: [{_scalar(cursors[0])}]".replace(f"[{cursors[0]}]", cursors[0]),
             "    # deletes: apply",

@@ -43,6 +43,12 @@ def pick_loaded(runner: Runner, wanted: Sequence[Pattern], pipeline: object) -> 
     states = [state for state in pick_states(runner, wanted, pipeline) if state.details]
     if not states:
         raise UsageError("No such table has been loaded into this target yet. Run sync first.", "never_loaded")
+    if runner.source.function:  # nothing ties a function to a table, and a repair from the wrong one would ruin it
+        if not wanted:
+            states = [state for state in states if state.details and state.details.source.engine == "function"]
+            states = [state for state in states if state.table.name == runner.source.address] or states
+        if len(states) != 1:
+            raise UsageError("A function stands for one table. Name it with tables.", "bad_option")
     return states
 
 
@@ -53,7 +59,7 @@ def repeat_request(state: State, pipeline: Pipeline) -> Request:
     name = state.table.name
     for option in set(stored.get("variables_in", ())) - set(pipeline.given):
         try:
-            stored[option] = expand(stored[option])
+            stored[option] = expand(stored[option], option)
         except UsageError as error:
             raise UsageError(f"{name}: for the {option} of its last sync, {error}", error.code) from None
     if is_python(stored.get("transform")) and "transform" not in pipeline.given:

@@ -22,6 +22,7 @@ class Section:
 
     options: Mapping[str, object] = field(default_factory=dict)
     templates: Mapping[str, object] = field(default_factory=dict)
+    line: int = 1
 
     def under(self, other: Section) -> Section:
         kept = {name: raw for name, raw in self.templates.items() if name not in other.options}
@@ -42,6 +43,7 @@ class Entry:
     name: str
     pattern: Pattern
     options: TableOptions
+    owns_exclude: bool = False  # the list was written for this one table, which must so have each column
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,8 @@ class Pipeline:
     @property
     def name(self) -> object:
         """The pipeline that the call is about, if it says."""
-        return self.given.get("pipeline", self.file.defaults.options.get("pipeline"))
+        is_shared = not any("pipeline" in section.options for _, _, section in self.file.entries)
+        return self.given.get("pipeline", self.file.defaults.options.get("pipeline") if is_shared else None)
 
     @property
     def folder(self) -> str:
@@ -66,6 +69,11 @@ class Pipeline:
         """A flag beats the file's entry, which beats the file's defaults."""
         merged = self.file.defaults.under(section).under(Section(self.given))
         options = TableOptions.parse(merged.options)
+        stated = {*section.options, *self.given}  # a default is only for the tables that can use it
+        if not options.cursor and "lookback" not in stated:
+            options = replace(options, lookback=None)
+        if options.mode != "scd2" and "history_names" not in stated:
+            options = replace(options, history_names=())
         templates = tuple((name, raw) for name, raw in merged.templates.items() if name in options.definitions())
         return replace(options, templates=templates, folder=self.folder)
 
@@ -77,9 +85,10 @@ class Pipeline:
                 options = replace(options, into=name)
             try:
                 check_options(options)
+                (pattern,) = patterns(table)
             except UsageError as error:
-                raise UsageError(f"{self.file.path}: {name}: {error}", error.code) from None
-            found.append(Entry(name, patterns(table)[0], options))
+                raise UsageError(f"{self.file.path}, line {section.line}: {name}: {error}", error.code) from None
+            found.append(Entry(name, pattern, options, "exclude" in section.options and not pattern.is_wild))
         return found
 
 
@@ -106,4 +115,6 @@ def read_call(command: str, call: Call) -> Pipeline:
     if target.function:
         raise UsageError("A function can be a source, but not a target.", "bad_endpoint")
     run = {name: value for name, value in file.defaults.options.items() if name in ACCEPTED[command]} | given
+    if source.function:
+        run["jobs"] = 1  # what it yields is kept by the connection that asked
     return Pipeline(source, target, patterns(tables), given, RunOptions.parse(run), file)  # type: ignore[arg-type]

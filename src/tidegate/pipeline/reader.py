@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import yaml
@@ -15,6 +16,7 @@ from tidegate.pipeline import File, Section
 from tidegate.pipeline.variables import expand
 
 MOST_BYTES = 1 << 20
+_MOST_MERGES = 10
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _DEFINITIONS = TableOptions.definitions() | RunOptions.definitions()
 
@@ -36,6 +38,11 @@ def read_file(path: object, needed: Collection[str]) -> File:
     except yaml.MarkedYAMLError as error:  # not its own text, which quotes the line and so perhaps a password
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         hint = ' Quote a name that starts with *, as in "*".' if "alias" in f"{error.context} {error.problem}" else ""
+        written = b"".join(data.splitlines()[line - 1 : line])
+        if b"${" in written and "flow" in str(error.context):
+            hint = ' Inside braces or brackets, quote a variable, as in {schema: "${NAME}"}.'
+        elif b"\t" in written or "\xa0".encode() in b"".join(data.splitlines()[:line]):
+            hint = " Use plain spaces, not tabs or no-break spaces."
         raise UsageError(f"{path}, line {line}: not valid YAML: {error.problem}.{hint}", "bad_config") from None
     except yaml.YAMLError:
         raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.", "bad_config") from None
@@ -69,9 +76,13 @@ class _Reader:
             raise self._fail(node, "expected names and values, such as {cursor: updated_at}.")
         merged: dict[str, yaml.Node] = {}
         own: dict[str, yaml.Node] = {}
+        merges = 0
         for key, value in node.value:
             if key.tag.endswith(":merge"):
-                for other in value.value[:10] if isinstance(value, yaml.SequenceNode) else [value]:
+                others = value.value if isinstance(value, yaml.SequenceNode) else [value]
+                if (merges := merges + len(others)) > _MOST_MERGES:
+                    raise self._fail(key, f"<< takes at most {_MOST_MERGES} anchors.")
+                for other in others:
                     merged = self._mapping(other, known, depth + 1) | merged
                 continue
             if not isinstance(key, yaml.ScalarNode):
@@ -114,7 +125,7 @@ class _Reader:
             if name in _DEFINITIONS:
                 raw = self._value(node)
                 with self._at(node):
-                    value = expand(raw)
+                    value = expand(raw, name)
                     if value != raw:
                         templates[name] = raw
                     if not _DEFINITIONS[name].metadata["metavar"] and isinstance(value, str):
@@ -143,9 +154,13 @@ class _Reader:
         if listed is not None and not bodies:
             raise self._fail(listed, 'no table is listed. Name some, or "*": {} for all.')
         entries = []
+        keys = [item[0] if isinstance(item, tuple) else item for item in listed.value] if listed else []
+        lines = {key.value: key.start_mark.line + 1 for key in keys}
         for name, body in bodies.items():
+            line = lines.get(name, 1)
             nodes = self._mapping(body, FILE_ENTRY)
             with self._at(body or root):
                 name = str(expand(name))
-            entries.append((name, self._expanded(nodes["table"]) if "table" in nodes else name, self._section(nodes)))
+            table = self._expanded(nodes["table"]) if "table" in nodes else name
+            entries.append((name, table, replace(self._section(nodes), line=line)))
         return File(self._path, source, target, defaults, tuple(entries))
