@@ -11,7 +11,7 @@ from tidegate.errors import Refusal, UsageError
 from tidegate.filters import EVERYTHING, Filter
 from tidegate.options import TableOptions, flag_of
 from tidegate.results import Notice
-from tidegate.schema import Table, TableName
+from tidegate.schema import TEXT, Table, TableName
 from tidegate.shaping import describe, may_drift, selected_columns
 from tidegate.source import Fetch, Identity, Source
 from tidegate.state import Recipe, State
@@ -144,9 +144,15 @@ def resolve(source: Source, name: TableName, options: TableOptions, state: State
             "conflicting_options",
         )
     if flow.transform and flow.transform.function:
-        with source.snapshot() as look:
-            rows = look.scan(table, [table.column(one) for one in flow.selected], flow.scope, _SAMPLE_ROWS)
-            return replace(flow, sample=tuple(rows.batches()))
+        columns = {one: table.column(one) for one in flow.selected}
+        while True:
+            with source.snapshot() as look:
+                sample = tuple(look.scan(table, list(columns.values()), flow.scope, _SAMPLE_ROWS).batches())
+            misfits = {one.decode() for batch in sample for one in batch.schema.metadata or ()}
+            as_text = {one: replace(column, type=TEXT) if one in misfits else column for one, column in columns.items()}
+            if as_text == columns:
+                return replace(flow, sample=sample)
+            columns = as_text
     return flow
 
 

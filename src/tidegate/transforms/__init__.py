@@ -7,15 +7,19 @@ import inspect
 import os
 import re
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib.machinery import PathFinder
+from types import CodeType, ModuleType
 from typing import Any
 
 from tidegate.errors import UsageError
 
 NONE = "none"  # states that there is to be no transform
 _REFERENCE = re.compile(r"([A-Za-z_][\w.]*):([A-Za-z_][\w.<>]*)")
+_IMPORTING = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -56,12 +60,14 @@ def _imported(reference: str, folder: str) -> Callable[[Any], Any]:
     sys.path.insert(0, os.path.abspath(folder))
     try:
         importlib.invalidate_caches()
-        found: Any = importlib.import_module(module)
+        with _IMPORTING:
+            found: Any = _beside(module, os.path.abspath(folder)) or importlib.import_module(module)
         for name in path.split("."):
             found = getattr(found, name)
     except Exception as error:
+        hint = " Leave .py out of the module's name." if module.endswith(".py") else ""
         raise UsageError(
-            f"--transform: cannot load {reference}: {type(error).__name__}: {error}.", "bad_transform"
+            f"--transform: cannot load {reference}: {type(error).__name__}: {error}.{hint}", "bad_transform"
         ) from error
     finally:
         sys.path.remove(os.path.abspath(folder))
@@ -70,10 +76,35 @@ def _imported(reference: str, folder: str) -> Callable[[Any], Any]:
     return found  # type: ignore[no-any-return]
 
 
+def _beside(name: str, folder: str) -> ModuleType | None:
+    """A module's file in `folder`, as it is now. Python's caches might give an older text, or another folder's."""
+    spec = PathFinder.find_spec(name, [folder]) if "." not in name else None
+    if spec is None or not (spec.origin or "").endswith(".py") or spec.submodule_search_locations:
+        return None
+    with open(str(spec.origin), "rb") as file:
+        text = file.read()
+    private = f"{name}_{fingerprint(spec.origin, text)}"
+    if private not in sys.modules:
+        module = ModuleType(name)
+        vars(module).update(__file__=spec.origin, __tidegate_source__=text)
+        is_free = sys.modules.setdefault(name, module) is module  # a dataclass looks its module up by name
+        try:
+            exec(compile(text, str(spec.origin), "exec", dont_inherit=True), vars(module))
+        finally:
+            if is_free:
+                del sys.modules[name]
+        sys.modules[private] = module
+    return sys.modules[private]
+
+
 def _definition(function: Any) -> list[object]:
     """The function's module as a whole, since it may use anything there, and the plain values bound to it."""
     bound = [*getattr(function, "args", ()), *getattr(function, "keywords", {}).values()]  # of a partial
     function = inspect.unwrap(getattr(function, "func", function))
+    if not inspect.isroutine(function):  # an object that can be called
+        function = function.__call__
+    bound += getattr(getattr(function, "__self__", None), "__dict__", {}).values()
+    names: dict[Any, Any] = getattr(function, "__globals__", {})
     bound += [
         *(getattr(function, "__defaults__", None) or ()),
         *(getattr(function, "__kwdefaults__", None) or {}).values(),
@@ -81,8 +112,29 @@ def _definition(function: Any) -> list[object]:
     for cell in getattr(function, "__closure__", None) or ():
         with suppress(ValueError):
             bound.append(cell.cell_contents)
-    if code := getattr(function, "__code__", None):
-        bound += [code.co_code, *code.co_consts, *code.co_names]
-    with suppress(OSError, TypeError):
-        bound.append(inspect.getsource(inspect.getmodule(function) or function))
-    return [value for value in bound if isinstance(value, str | bytes | int | float)]
+    used = [function]
+    for one in used:  # the constants that it and its helpers name, such as a salt from the environment
+        for name in _plain([getattr(one, "__code__", None)]):
+            if isinstance(name, str) and name.isupper():
+                bound.append(names.get(name))
+            elif getattr(helper := names.get(name), "__globals__", None) is names and helper not in used:
+                used.append(helper)
+    try:
+        bound.append(names.get("__tidegate_source__") or inspect.getsource(inspect.getmodule(function) or function))
+        bound.append(function.__code__ if function.__name__ == "<lambda>" else None)
+    except (OSError, TypeError, AttributeError):  # byte code differs between Pythons, so it is the last resort
+        bound.append(getattr(function, "__code__", None))
+    return _plain(bound)
+
+
+def _plain(values: Iterable[Any]) -> list[object]:
+    """Only what is the same in every process, and cannot change while the function runs."""
+    found: list[object] = []
+    for value in values:
+        if isinstance(value, CodeType):
+            found += [value.co_code, *value.co_names, *_plain(value.co_consts)]
+        elif isinstance(value, tuple):
+            found += _plain(value)
+        elif isinstance(value, str | bytes | int | float):
+            found.append(value)
+    return found

@@ -6,15 +6,19 @@ A run sees only the rows that changed, in batches of any size, so such a result 
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from tidegate.errors import UsageError
 from tidegate.source import Snapshot
 
-_CLOCKS = {"current_timestamp", "current_date", "current_time", "localtime", "localtimestamp"}
+_CLOCKS = {"current_timestamp", "current_date", "current_time", "localtime", "localtimestamp", "rowid"}
+_CLOCK_CALLS = {"ago", "current_localtime", "current_localtimestamp"}  # which DuckDB does not list as varying
+_READS_FILE = re.compile(r"read_\w+|\w+_scan|glob|sniff_csv|parquet_\w+")
+_FILE_NAME = re.compile(r"/|\.\w+$")
 _MODIFIERS = {"DISTINCT_MODIFIER": "DISTINCT", "LIMIT_MODIFIER": "LIMIT", "LIMIT_PERCENT_MODIFIER": "LIMIT"}
-_CLAUSES = {"group_expressions": "GROUP BY", "having": "HAVING", "qualify": "QUALIFY", "sample": "SAMPLE"}
+_CLAUSES = {"group_expressions": "GROUP BY", "having": "HAVING", "qualify": "QUALIFY"}
 
 
 def refuse(reason: str) -> NoReturn:
@@ -33,43 +37,60 @@ def _nodes(tree: Any, skip: str = "") -> Iterator[dict[str, Any]]:
             yield from _nodes(child, skip)
 
 
-def check(scratch: Snapshot, sql: str) -> None:
+def check(scratch: Snapshot, sql: str, own: set[str]) -> None:
+    """`own` has the names of the columns of `changes`, in lower case."""
     parsed = json.loads(scratch.query(f"SELECT json_serialize_sql({scratch.dialect.text(sql)})")[0][0])
     if parsed["error"] or len(parsed["statements"]) != 1:
         why = parsed.get("error_message", "there are several statements").rstrip(".")
         refuse(f"takes one DuckDB SELECT ... FROM changes, or module:function: {why}.")
     nodes = list(_nodes(parsed["statements"]))
-    reads = [node for node in nodes if node.get("type") == "BASE_TABLE" and "changes" in _table_name(node)]
-    if not reads:
-        refuse("must read the table `changes`, as in SELECT * FROM changes.")
-    if len(reads) > 1:
-        across_rows("it reads `changes` twice")
-
     called = {node["function_name"].lower() for node in nodes if "function_name" in node} - {"error"}
+    reads, derived = _tables(parsed["statements"]), _derived(nodes)
+    for name in sorted({*filter(_READS_FILE.fullmatch, called), *filter(_FILE_NAME.search, reads)}):
+        refuse(f"has no access to files, so it cannot use {name}. Join other data in --query, or on the target.")
+    if "changes" not in reads:
+        refuse("must read the table `changes`, as in SELECT * FROM changes.")
+    if any(reads.count(name) > 1 for name in derived) or called & {"query", "query_table"}:
+        across_rows("it reads `changes` twice")
+    if any(node.get("sample") or node.get("ref_type") == "POSITIONAL" for node in nodes):
+        across_rows("it takes rows by their position")
+
     names = ", ".join(map(scratch.dialect.text, called | {""}))
     known = scratch.query(
         "SELECT function_name, bool_or(function_type = 'aggregate'), bool_and(stability <> 'CONSISTENT')"
         f" FROM duckdb_functions() WHERE function_name IN ({names}) GROUP BY 1"
     )
-    clocks = {name.lower() for node in nodes for name in node.get("column_names", ())} & _CLOCKS
+    clocks = {name.lower() for node in nodes for name in node.get("column_names", ())} - own & _CLOCKS
+    clocks |= called & _CLOCK_CALLS
+    if any(node.get("function_name") == "age" and len(node.get("arguments") or node["children"]) < 2 for node in nodes):
+        clocks.add("age")
     for name in sorted(clocks | {name for name, _, varies in known if varies}):
         refuse(f"uses {name}, so it gives another result each time, which verify would call drift. See --stamp.")
     aggregates = {name for name, is_aggregate, _ in known if is_aggregate}
     for node in nodes:
-        if node.get("type") == "SELECT_NODE" and any(
-            one.get("type") == "BASE_TABLE" for one in _nodes(node["from_table"])
-        ):
+        if node.get("type") == "SELECT_NODE" and derived.intersection(_tables(node["from_table"])):
             _check_select(node, aggregates)
 
 
-def _table_name(node: dict[str, Any]) -> list[str]:
-    return [str(node.get("table_name", "")).lower()]
+def _tables(tree: Any) -> list[str]:
+    return [str(node.get("table_name", "")).lower() for node in _nodes(tree) if node.get("type") == "BASE_TABLE"]
+
+
+def _derived(nodes: list[dict[str, Any]]) -> set[str]:
+    """`changes`, and each WITH query that is made from it. The others are look-up tables, and may do anything."""
+    queries = [entry for node in nodes for entry in node.get("cte_map", {}).get("map", ())]
+    names = {"changes"}
+    for _ in queries:
+        names |= {entry["key"].lower() for entry in queries if names.intersection(_tables(entry["value"]))}
+    return names
 
 
 def _check_select(node: dict[str, Any], aggregates: set[str]) -> None:
     for clause, words in _CLAUSES.items():
         if node.get(clause):
             across_rows(words)
+    if node.get("aggregate_handling") == "FORCE_AGGREGATES":
+        across_rows("GROUP BY")
     for modifier in node["modifiers"]:
         if modifier["type"] in _MODIFIERS:
             across_rows(_MODIFIERS[modifier["type"]])

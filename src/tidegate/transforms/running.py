@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import re
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pyarrow as pa
@@ -15,14 +16,16 @@ from tidegate.backends.duckdb.dialect import DuckDBDialect
 from tidegate.backends.duckdb.session import DuckDBSession
 from tidegate.changes import Batches, Rows
 from tidegate.dialect import quote
-from tidegate.errors import LoadError
-from tidegate.schema import TEXT, Column, Table, TableName
+from tidegate.errors import LoadError, mask
+from tidegate.schema import TEXT, Column, Kind, Table, TableName
 from tidegate.transforms import Transform, name_of, rowwise
 from tidegate.values import Misfit
 from tidegate.values.fit import fit_batch
 
 DIALECT = DuckDBDialect("memory")
 UNTYPED = "any"  # the native type of what Python returns, whose Arrow types may vary with the values
+_NOT_IN_ARROW = re.compile("TIME WITH|TIMESTAMPTZ_NS|HUGEINT|BIGNUM|BIT|UNION|VARIANT|.INTERVAL|INTERVAL.")
+_MOST_HOURS = 2**63 // (3600 * 10**9)  # Arrow counts an interval in nanoseconds
 
 
 @dataclass(frozen=True)
@@ -31,28 +34,68 @@ class Shaper:
     reads: tuple[Column, ...]  # as they come from the source
     inputs: tuple[Column, ...]  # as the transform sees them
     key: tuple[str, ...]
+    known: tuple[Column, ...] = ()  # what Python returned in the last run
+    described: set[str] = field(default_factory=set, compare=False)  # even those that are not loaded
 
     def describe(self, sample: Sequence[pa.RecordBatch]) -> tuple[Column, ...]:
         """The columns that come out. Python is tried on `sample`, since only running it can tell."""
         with self._scratch() as scratch:
             if self.transform.sql:
-                rowwise.check(scratch, self.transform.sql)
+                rowwise.check(scratch, self.transform.sql, {one.name.lower() for one in self.inputs})
                 try:
                     outputs = scratch.describe_query(self.transform.sql)
                 except LoadError as error:
                     rowwise.refuse(f"does not fit the table: {_cause(error)}")
             else:
-                for batch in sample:
-                    self._take(scratch, batch)
-                rows = scratch.arrow("FROM changes")
-                shaped = self._call(rows)
-                self._check_alone(rows, shaped)
-                outputs = tuple(replace(column, native=UNTYPED) for column in self._keep(scratch, shaped))
+                outputs = tuple(replace(column, native=UNTYPED) for column in self._try(scratch, sample))
+        if any(mask(column.name) != column.name for column in outputs if "'" in column.name):
+            rowwise.refuse("would name a column after its expression, with a variable's value in it. Name it with AS.")
+        if len({DIALECT.fold(column.name) for column in outputs}) < len(outputs):
+            rowwise.refuse("returns two columns of one name. To change one, write SELECT * REPLACE (... AS name).")
         for name in self.key:
             if name not in (column.name for column in outputs):
                 rowwise.refuse(f'drops the key column "{name}", which ties a row to its source. Keep it, unchanged.')
+        self.described.update(column.name for column in outputs)
         reads = {column.name: column for column in self.reads}
         return tuple(reads[column.name] if column.name in self.key else column for column in outputs)
+
+    def _try(self, scratch: DuckDBSession, sample: Sequence[pa.RecordBatch]) -> tuple[Column, ...]:
+        for batch in sample:
+            try:
+                self._take(scratch, batch)
+            except Misfit:  # the load will widen the column; until then, one row that fits will do
+                for at in range(len(batch)):
+                    with suppress(Misfit):
+                        self._take(scratch, batch.slice(at, 1))
+                        break
+                else:
+                    raise
+        rows = self._given(scratch)
+        if not len(rows) and self.known:
+            return self.known
+        shaped = self._call(rows)
+        if not len(rows):  # a column whose type is made from its values joins the table with the first row
+            typed = [one.name for one in shaped.schema if not pa.types.is_null(one.type) or one.name in self.key]
+            shaped = shaped.select(typed) if typed else rows.select(list(self.key) or rows.column_names[:1])
+        self._check_alone(rows, shaped)
+        made = self._keep(scratch, shaped)
+        # A column that went in as text, for want of an Arrow type, and came out as it was, keeps its type.
+        untouched = {
+            one.name: one
+            for one, values in zip(self.inputs, rows.columns, strict=True)
+            if one.name in shaped.column_names and values.null_count < len(values) and values.equals(shaped[one.name])
+        }
+        return tuple(untouched.get(one.name, one) if one.type == TEXT else one for one in made)
+
+    def _given(self, scratch: DuckDBSession) -> pa.Table:
+        """The rows as Python gets them: with text for each value that Arrow would harm."""
+
+        def output(column: Column) -> str:
+            is_text = column.type.kind is Kind.OTHER or _NOT_IN_ARROW.search(column.native)
+            value = f"t.{quote(column.name)}"
+            return f"{DIALECT.render(value, column) if is_text else value} AS {quote(column.name)}"
+
+        return scratch.arrow(f"SELECT {', '.join(map(output, self.inputs))} FROM changes AS t")
 
     def shaped(self, rows: Rows, outputs: Sequence[Column], carried: Sequence[Column]) -> Rows:
         """`rows` has the columns `reads`, then `carried`, which go around the transform."""
@@ -82,6 +125,10 @@ class Shaper:
         try:
             fitted = fit_batch(batch.select(range(len(self.reads))), self.reads, self.inputs, DIALECT)
             scratch.write("changes", self.inputs, iter([fitted]))
+            for name in (one.name for one in self.inputs if self.transform.function and one.native == "INTERVAL"):
+                is_long = f"abs(date_part('hour', {quote(name)})) >= {_MOST_HOURS}"
+                for (value,) in scratch.query(f"SELECT CAST({quote(name)} AS VARCHAR) FROM changes WHERE {is_long}"):
+                    raise Misfit(name, value, "an Arrow interval")
         except Misfit as misfit:
             misfit.slot = input_slot(misfit.column)
             raise
@@ -105,13 +152,21 @@ class Shaper:
     def _check_alone(self, rows: pa.Table, together: pa.Table) -> None:
         """A row must come out the same alone as among others."""
 
-        def values(table: pa.Table) -> list[list[Any]]:
-            return [["NaN" if value != value else value for value in row.values()] for row in table.to_pylist()]
+        def plain(value: Any) -> Any:
+            if isinstance(value, dict):  # alone, a row's struct may lack the fields of the others
+                return {name: plain(item) for name, item in value.items() if item is not None}
+            return list(map(plain, value)) if isinstance(value, list | tuple) else "NaN" if value != value else value
 
-        try:
-            among = values(together)
-        except (ValueError, OverflowError):
-            return  # a value that Python cannot hold, such as an infinite date
+        names = []
+        for name in dict.fromkeys(together.column_names):
+            with suppress(ValueError, OverflowError, KeyError):  # Python cannot hold an infinite date, for one
+                together[name].to_pylist()
+                names.append(name)
+
+        def values(table: pa.Table) -> Any:
+            return plain(table.select([name for name in names if name in table.column_names]).to_pylist())
+
+        among = values(together)
         for at in {0, len(rows) // 2, len(rows) - 1} if len(rows) > 1 else ():
             if values(self._call(rows.slice(at, 1)))[0] not in among:
                 rowwise.across_rows("a row came out differently when it was given alone")
@@ -119,8 +174,11 @@ class Shaper:
     def _keep(self, scratch: DuckDBSession, shaped: pa.Table) -> tuple[Column, ...]:
         if len(set(map(DIALECT.fold, shaped.column_names))) < shaped.num_columns:
             rowwise.refuse("returns two columns of one name.")
-        fields = [field.with_type(pa.string()) if pa.types.is_null(field.type) else field for field in shaped.schema]
-        scratch.keep("shaped", shaped.cast(pa.schema(fields)))
+        fields = [one.with_type(pa.string()) if pa.types.is_null(one.type) else one for one in shaped.schema]
+        try:
+            scratch.keep("shaped", shaped.cast(pa.schema(fields)))
+        except LoadError as error:
+            rowwise.refuse(f"returns a type that cannot be loaded: {_cause(error)}")
         return scratch.describe_query("FROM shaped")
 
     def _texts(self, scratch: DuckDBSession, relation: str, columns: Sequence[Column]) -> pa.Table:
@@ -134,8 +192,8 @@ class Shaper:
             actual = Table(TableName("", ""), scratch.describe_query(self.transform.sql))
         else:
             relation = "shaped"
-            actual = Table(TableName("", ""), self._keep(scratch, self._call(scratch.arrow("FROM changes"))))
-        for lost in {column.name for column in outputs} - set(actual.names):
+            actual = Table(TableName("", ""), self._keep(scratch, self._call(self._given(scratch))))
+        for lost in ({column.name for column in outputs} - set(actual.names)) | (set(actual.names) - self.described):
             raise LoadError(f'The transform returned the column "{lost}" for some rows only.', "transform_failed")
         made = [actual.column(column.name) for column in outputs]
         try:
