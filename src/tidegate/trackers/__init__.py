@@ -20,4 +20,5 @@ _TRACKERS: dict[str, Tracker] = {"cursor": cursor.mark, "xmin": xmin.mark, "chec
 
 
 def mark(source: Source, job: Job) -> Read:
+    function.require_fresh(job)
     return (function.mark if job.flow.fetch and job.flow.track == "cursor" else _TRACKERS[job.flow.track])(source, job)

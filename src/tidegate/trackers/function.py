@@ -13,11 +13,15 @@ from tidegate.source import Snapshot, Source
 from tidegate.trackers.cursor import credible
 
 
+def require_fresh(job: Job) -> None:
+    """What the function gave before another run committed may be older than what that run loaded."""
+    if job.flow.fetch and job.flow.fetch.state_version != job.state.version:
+        raise BusyError("Another run loaded this table while the source was being read. Try again.", "stale")
+
+
 def mark(source: Source, job: Job) -> Callable[[Snapshot], Changes]:
     cursor, fetch = job.flow.cursor, job.flow.fetch
     assert cursor and fetch
-    if fetch.state_version != job.state.version:
-        raise BusyError("Another run loaded this table while the source was being read. Try again.", "stale")
     if fetch.since is not None and (job.restart or not job.position):
         raise FetchAll("The source must be asked for all its rows.")
     before = None if job.restart else cursor.value((job.position or {}).get("floors", {}).get("bound"))

@@ -8,8 +8,10 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import pyarrow as pa
+
 from tidegate.backends.duckdb.database import DuckDB
-from tidegate.backends.function.spool import spool
+from tidegate.backends.function.spool import encoded, spool
 from tidegate.cursors import earlier, make_cursor
 from tidegate.errors import Error, LoadError, UsageError
 from tidegate.filters import Value
@@ -38,6 +40,8 @@ class Function(DuckDB):
         if self._fetched.get(table) != asked:
             last = state.details if state else None
             known = {column.name: column.type for column in (last.inputs or last.columns)} if last else {}
+            for name in options.cursor if asked.since is not None else ():  # even if the target does not keep it
+                known.setdefault(name, encoded(name, asked.since)[0])
             with self.transaction() as session:
                 spool(session, table, self._items(asked.since), known, options)
             self._fetched[table] = asked
@@ -46,12 +50,19 @@ class Function(DuckDB):
     def _items(self, since: Value | None) -> Iterator[Any]:
         name = name_of(self._function)
         try:
-            takes_one = bool(inspect.signature(self._function).parameters)
+            parameters = inspect.signature(self._function).parameters.values()
+            takes_one = any(one.kind not in (one.KEYWORD_ONLY, one.VAR_KEYWORD) for one in parameters)
             result = self._function(since) if takes_one else self._function()
             is_one = isinstance(result, Mapping) or hasattr(result, "__arrow_c_stream__")
             if not is_one and not isinstance(result, Iterable):
                 raise UsageError(f"{name} must yield dictionaries or Arrow data, but returned {type(result).__name__}.")
-            yield from [result] if is_one else result
+            for item in [result] if is_one else result:
+                if hasattr(item, "__arrow_c_stream__"):  # read here, since a stream runs the user's code too
+                    reader = item if isinstance(item, pa.RecordBatchReader) else pa.RecordBatchReader.from_stream(item)
+                    yield reader.schema.empty_table()
+                    yield from reader
+                else:
+                    yield item
         except Error:
             raise
         except Exception as error:

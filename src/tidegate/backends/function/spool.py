@@ -22,6 +22,7 @@ from tidegate.schema import BIGINT, BOOL, DOUBLE, INSTANT, TEXT, Column, Kind, T
 from tidegate.values import DEFAULT_SCALE, MOST_DIGITS, text
 
 _TIMESTAMP = Type(Kind.TIMESTAMP, 6)
+_STRINGS = (pa.string(), pa.large_string(), pa.string_view())
 _NOT_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 
 
@@ -35,7 +36,7 @@ def spool(
     """`known` has the types of earlier runs, so that a column keeps its type, and stays when no row has it."""
     sink = _Sink(session, known, options)
     for item in items:
-        if hasattr(item, "__arrow_c_stream__") or isinstance(item, pa.RecordBatch):
+        if isinstance(item, pa.Table | pa.RecordBatch):
             sink.add_arrow(pa.table(item))
         else:
             for row in item if isinstance(item, list | tuple) else [item]:  # a page of rows will do
@@ -43,14 +44,14 @@ def spool(
     sink.finish(table)
 
 
-def _encoded(name: str, value: Any) -> tuple[Type, str]:
+def encoded(name: str, value: Any) -> tuple[Type, str]:
     match value:
         case bool():
             return BOOL, "t" if value else "f"
         case int() if -(2**63) <= value < 2**63:
-            return BIGINT, str(value)
+            return BIGINT, str(int(value))
         case float():
-            return DOUBLE, _NOT_FINITE.get(repr(value), repr(value))
+            return DOUBLE, _NOT_FINITE.get(repr(float(value)), repr(float(value)))
         case int() | Decimal():
             written = f"{Decimal(value):f}"
             scale = max(len(written.partition(".")[2].rstrip("0")), DEFAULT_SCALE)
@@ -59,7 +60,7 @@ def _encoded(name: str, value: Any) -> tuple[Type, str]:
             ) and scale < MOST_DIGITS else TEXT, written
         case str():
             return TEXT, value
-        case bytes():
+        case bytes() | bytearray() | memoryview():
             return Type(Kind.BINARY), "\\x" + value.hex()
         case datetime():
             with suppress(ValueError):  # nanoseconds, or an offset with seconds
@@ -123,7 +124,7 @@ class _Sink:
                 continue
             if isinstance(value, str) and name in self._options.cursor:
                 value = _as_stamp(value)
-            type, texts[name] = _encoded(name, value)
+            type, texts[name] = encoded(name, value)
             if type is not known and type != known:
                 self._types[name] = _joined(known, type)
             self._bytes += len(texts[name]) + 64
@@ -133,19 +134,35 @@ class _Sink:
 
     def _flush(self) -> None:
         if self._rows:
-            columns = {name: pa.array([row.get(name) for row in self._rows], pa.string()) for name in self._types}
+            columns = {name: self._array(name) for name in self._types or [""]}
             self._insert(pa.table({f"c{at}": values for at, values in enumerate(columns.values())}), list(columns))
         self._rows, self._bytes = [], 0
+
+    def _array(self, name: str) -> pa.Array:
+        try:
+            return pa.array([row.get(name) for row in self._rows], pa.string())
+        except UnicodeError:
+            raise LoadError(
+                f'column "{name}" has text that is not valid Unicode. Mend it, or yield bytes.', "inexact_value"
+            ) from None
 
     def _insert(self, texts: pa.Table, names: list[str]) -> None:
         columns = [Column(self._slot(name), TEXT, "VARCHAR") for name in names]
         self._session.write("_tidegate_texts", columns, iter(texts.to_batches()))
 
+    def _with_stamps(self, table: pa.Table) -> pa.Table:
+        for at, field in enumerate(table.schema):
+            if field.type in _STRINGS and field.name in self._options.cursor:
+                stamps = [value and _as_stamp(value) for value in table.column(at).to_pylist()]
+                if len({encoded(field.name, stamp)[0] for stamp in stamps if stamp is not None}) < 2:
+                    table = table.set_column(at, field.name, pa.array(stamps))
+        return table
+
     def add_arrow(self, table: pa.Table) -> None:
-        if any(pa.types.is_string(field.type) and field.name in self._options.cursor for field in table.schema):
-            for row in table.to_pylist():  # stamps as text have to be parsed one by one
-                self.add_row(row)
-            return
+        if any(field.type in _STRINGS and field.name in self._options.cursor for field in table.schema):
+            table = self._with_stamps(table)
+        if len(set(table.column_names)) < table.num_columns:
+            raise LoadError("The source yields two columns of one name.", "name_collision")
         session = self._session
         session.keep("arrived", table)
         columns = session.describe_query("FROM arrived")
@@ -162,8 +179,13 @@ class _Sink:
         session, dialect = self._session, self._session.dialect
         if len(set(map(dialect.fold, self._types))) < len(self._types):
             raise LoadError("The source yields two columns whose names differ only in case.", "name_collision")
-        outputs = []
+        if untyped := [name for name in self._options.cursor if self._types.get(name, TEXT) is None]:
+            if session.query("SELECT 1 FROM _tidegate_texts LIMIT 1"):
+                raise LoadError(f'The cursor "{untyped[0]}" is None in every row, so it has no type.', "bad_cursor")
+            self._types = {}
+        outputs, named = [], {*(self._options.exclude or ()), *dict(self._options.type)}
         for number, (name, type) in enumerate(self._types.items()):
+            type = type or (TEXT if name in named else None)
             if type is not None:  # a column with no value yet has no type, and joins the table with its first one
                 column = dialect.column(name, type if self._fits(self._slot(name), type) else TEXT)
                 outputs.append(f"{dialect.parse(self._slot(name), column, number)} AS {quote(name)}")
