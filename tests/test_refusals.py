@@ -167,8 +167,13 @@ def test_each_documented_conflict_is_a_usage_error_that_names_both(pg, duck, fir
     make_items(pg, 2, table="keyed")
     make_items(pg, 2, key="none", table="keyless")
     pg.run("CREATE VIEW seen AS SELECT * FROM keyed")
-    tables, named = {
+    tables, named, *more = {
         "": ("keyed", ""),
+        "no `--mode scd2`": ("keyed", "--mode scd2"),
+        "no `--into`": ("keyed", "--into"),
+        "a `--query`": ("keyed", "--query", "--query", "TABLE keyed", "--into", "copy"),
+        "a table with that key": ("keyed", "key column"),
+        "a cursor column that is not loaded": ("keyed", "--cursor", "--cursor", "updated_at", "--columns", "id"),
         "no `--cursor`": ("keyed", "--cursor"),
         "a table with no key": ("keyless", "--key"),
         "a view with no key": ("seen", "--key"),
@@ -177,7 +182,7 @@ def test_each_documented_conflict_is_a_usage_error_that_names_both(pg, duck, fir
     }[circumstance]
     words = shlex.split(f"{first} {second}")
     with pytest.raises(tidegate.UsageError) as caught:
-        main.execute(arguments.parse(["sync", pg.url, duck.url, "-t", tables, *words]))
+        main.execute(arguments.parse(["sync", pg.url, duck.url, "-t", tables, *words, *more]))
     assert caught.value.code == "conflicting_options"
     assert all(word in str(caught.value) for word in (named, *words) if word == named or word.startswith("--"))
     assert not duck.path.exists()

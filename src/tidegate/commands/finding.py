@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import astuple, dataclass, replace
 
 from tidegate.commands.loading import Request, read_states
-from tidegate.errors import Error, UsageError
+from tidegate.errors import Error, LoadError, UsageError
 from tidegate.flow import Flow, check_options, target_name
+from tidegate.job import begin
 from tidegate.pipeline import Entry, Pipeline, Section
 from tidegate.runner import Runner
 from tidegate.schema import OWN_PREFIX, Listed, TableName
@@ -152,7 +153,18 @@ def check_names(runner: Runner, found: list[Found]) -> list[Found]:
     if runner.target.exists:
         return _check_names(runner, runner.link.target(), found)
     with runner.target.or_stand_in() as empty, closing(empty.connect("write", runner.options)) as target:
-        return _check_names(runner, target, found)
+        return [_rehearsed(target, one) for one in _check_names(runner, target, found)]
+
+
+def _rehearsed(empty: Target, one: Found) -> Found:
+    """Mistakes that show only beside a target, such as a transform that drops the key, before its file is made."""
+    try:
+        if isinstance(one.flow, Flow):
+            with empty.snapshot() as look, suppress(LoadError):
+                begin(look, one.flow, one.request.into, [], {})
+    except UsageError as error:
+        return replace(one, flow=error)
+    return one
 
 
 def _check_names(runner: Runner, target: Target, found: list[Found]) -> list[Found]:
