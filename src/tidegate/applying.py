@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from tidegate import failpoints, transfer
 from tidegate.changes import Changes, Counts, Rows
 from tidegate.errors import Refusal
@@ -42,11 +44,16 @@ def apply(
         if read:
             counts += mode.upsert(stage, changes.covers)
         failpoints.reach("applied")
-        if job.deletes == "ignore":
-            return landing, counts
-        within = EVERYTHING if flow.options.full_refresh else all_of(flow.scope, changes.deletes_within)
-        deleted = mode.remove_absent(stage, all_of(changes.covers, within)) if changes.covers != NOTHING else 0
-        deleted += _remove_lost_keys(snapshot, landing, suspects(), within)
+        deleted = 0
+        if job.deletes != "ignore":
+            within = EVERYTHING if flow.options.full_refresh else all_of(flow.scope, changes.deletes_within)
+            deleted = mode.remove_absent(stage, all_of(changes.covers, within)) if changes.covers != NOTHING else 0
+            keys = suspects()
+            if flow.mode == "delete+insert" and changes.deletes_within == EVERYTHING:
+                counts += _reload_groups(snapshot, landing, keys)
+            deleted += _remove_lost_keys(snapshot, landing, keys, within)
+    if flow.mode == "delete+insert":  # rows that left a group count towards the limit too
+        deleted, counts = deleted + counts.deleted, replace(counts, deleted=0)
     if deleted:
         left = target.count(landing.table, job.live) if "%" in (flow.options.max_deletes or "") else 0
         _guard_deletes(job, deleted, left + deleted - counts.inserted)
@@ -72,11 +79,22 @@ def _fill(target: Transaction, job: Job, rows: Rows, advance: transfer.Advance) 
     return landing, Counts(read, inserted, deleted=0 if job.flow.mode == "replace" else cleared)
 
 
+def _reload_groups(snapshot: Snapshot, landing: Landing, suspects: Filter) -> Counts:
+    """A group may have lost only some of its rows, which its key does not show."""
+    flow, layout = landing.flow, landing.job.layout
+    if suspects == NOTHING or flow.key_is_unique:
+        return Counts()
+    rows = layout.rows(snapshot, flow.table, all_of(suspects, flow.scope, flow.due))
+    stage, read = transfer.stage(rows, layout, landing.target, lambda rows: None)
+    return Counts(read) + mode_for(landing).upsert(stage, NOTHING)
+
+
 def _remove_lost_keys(snapshot: Snapshot, landing: Landing, suspects: Filter, within: Filter) -> int:
     if suspects == NOTHING:
         return 0
     flow = landing.flow
-    layout = landing.job.layout.only(flow.key) if flow.is_keyed else landing.job.layout
+    by_key = flow.is_keyed or flow.mode == "delete+insert"
+    layout = landing.job.layout.only(flow.key) if by_key else landing.job.layout
     keys = layout.rows(snapshot, flow.table, all_of(suspects, flow.scope))
     stage, _ = transfer.stage(keys, layout, landing.target, lambda rows: None)
     return mode_for(landing).remove_absent(stage, all_of(suspects, within))

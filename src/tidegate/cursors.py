@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal, InvalidOperation
+from zoneinfo import ZoneInfo
 
 from tidegate.errors import UsageError
 from tidegate.filters import EVERYTHING, Compare, Filter, IsNull, Operator, Value, all_of, any_of
@@ -33,6 +34,20 @@ def parse_value(text: str, kind: Kind) -> Value:
     if kind is Kind.DATE:
         return moment.date()
     return moment if kind is Kind.TIMESTAMPTZ else moment.replace(tzinfo=None)
+
+
+def version_time(text: str, zone: str) -> datetime | None:
+    """What `Dialect.instant` makes of a stamp, for one that is text or finer than a microsecond."""
+    try:
+        moment = datetime.fromisoformat(text)
+    except (ValueError, TypeError):
+        return None
+    if not 1 < moment.year < 9999:
+        return None
+    if moment.tzinfo or zone == "UTC":
+        return moment.replace(tzinfo=moment.tzinfo or UTC).astimezone(UTC)
+    # Of two readings around a clock change, PostgreSQL and DuckDB take the later.
+    return max(moment.replace(tzinfo=ZoneInfo(zone), fold=fold).astimezone(UTC) for fold in (0, 1))
 
 
 def given_value(flag: str, text: str, column: str, kind: Kind) -> Value:
@@ -130,7 +145,9 @@ def joint_facts(columns: Mapping[str, CursorFacts]) -> CursorFacts:
     if not others:
         return first
     kinds = {one.kind for one in facts}
-    if len(kinds) > 1 and not kinds <= NUMBERS:
+    if kinds == TIMESTAMPS and all(one.is_text for one in facts):
+        first = replace(first, kind=Kind.TIMESTAMP)
+    elif len(kinds) > 1 and not kinds <= NUMBERS:
         listed = " and ".join(f'"{name}" ({one.kind})' for name, one in columns.items())
         raise UsageError(
             f"--cursor takes the greater of its columns, so they must be of one kind, unlike {listed}. Ties lose no"

@@ -109,10 +109,10 @@ class Dialect(ABC):
         return values[0] if len(values) == 1 else f"greatest({', '.join(values)})"
 
     def instant(self, value: str, kind: Kind, zone: str) -> str:
-        """A timestamp as an instant, a plain one read in `zone`. NULL if it is infinite."""
-        if kind is Kind.TIMESTAMPTZ:
-            return f"CASE WHEN isfinite({value}) THEN {value} END"
-        return f"CASE WHEN isfinite({value}) THEN {value} AT TIME ZONE {self.text(zone)} END"
+        """A timestamp as an instant, a plain one read in `zone`. NULL for "never" and "always", however spelled."""
+        value = value if kind is Kind.TIMESTAMPTZ else f"CAST({value} AS TIMESTAMP)"
+        zoned = value if kind is Kind.TIMESTAMPTZ else f"{value} AT TIME ZONE {self.text(zone)}"
+        return f"CASE WHEN {value} >= DATE '0002-01-01' AND {value} < DATE '9999-01-01' THEN {zoned} END"
 
     def just_after(self, instant: str) -> str:
         return f"{instant} + INTERVAL '1 microsecond'"

@@ -59,7 +59,8 @@ class Job:
         if self.flow.mode == "replace":
             return True
         if self.flow.mode == "scd2":
-            return self.flow.options.full_refresh and not (self.state.details or self.others)
+            has_history = self.existing and all(map(self.existing.find, self.flow.options.history))
+            return self.flow.options.full_refresh and not has_history
         unmatchable = not self.last or self.last.key != self.flow.key
         converted = any(column.is_converted for column in self.layout.columns)
         return self.flow.options.full_refresh and (unmatchable or converted)
@@ -117,6 +118,7 @@ def begin(target: Snapshot, flow: Flow, into: TableName, states: list[State], ne
         restart, asked = f"it was tracked by {' '.join([last.track, *last.recipe.cursor])} before", False
     issued = earlier.versions_issued if earlier else 0
     if flow.mode == "scd2" and not earlier and existing and existing.find(options.history.version_key):
+        refusals.require_history_types(flow, target.dialect, existing)
         issued = int(
             target.query(target.select(existing, f"coalesce(max({quote(options.history.version_key)}), 0)"))[0][0]
         )

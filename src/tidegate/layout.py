@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from tidegate.changes import Rows
+from tidegate.changes import Batches, Rows
+from tidegate.cursors import version_time
 from tidegate.filters import Filter, Groups
 from tidegate.results import SchemaChange
-from tidegate.schema import TEXT, Column, Kind, Table
+from tidegate.schema import BIGINT, BOOL, INSTANT, TEXT, Column, Kind, Table
 from tidegate.source import Snapshot
 from tidegate.state import LoadedColumn
 
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
     from tidegate.transforms.running import Shaper
 
 DELETED_AT, LOAD_ID, LOADED_AT = "_deleted_at", "_load_id", "_loaded_at"
+HISTORY_TYPES = (BIGINT, INSTANT, INSTANT, BOOL)
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,7 @@ class Layout:
     carried: tuple[Mapped, ...] = ()  # go to the stage but not to the table: the stamps that date a version
     inputs: tuple[Mapped, ...] = ()  # go into the transform, if there is one
     shaper: Shaper | None = None
+    zone: str = "UTC"  # of carried stamps that have none
 
     @property
     def reads(self) -> tuple[Column, ...]:
@@ -66,7 +70,11 @@ class Layout:
         """Source rows, ready to be fitted to `staged`."""
         carried = [column.source for column in self.carried]
         scan = snapshot.scan(table, [*self.reads, *carried], rows)
-        return self.shaper.shaped(scan, self.sources, carried) if self.shaper else scan
+        scan = self.shaper.shaped(scan, self.sources, carried) if self.shaper else scan
+        for place, column in enumerate(self.carried, len(self.columns)):
+            if not column.target.type.holds(column.source.type):
+                scan = _as_instants(scan, place, self.zone)
+        return scan
 
     @property
     def sources(self) -> tuple[Column, ...]:
@@ -94,3 +102,23 @@ class Layout:
             and (column.target.type == TEXT or column.target.native == column.saved.target_native)
             and (column.target.type == TEXT or column.target.type.holds(column.source.type))
         )
+
+
+def _as_instants(rows: Rows, place: int, zone: str) -> Rows:
+    """Value by value, for stamps that no one type holds: text with mixed offsets, or nanoseconds."""
+    from tidegate.values import text
+
+    def spelled(value: str) -> str | None:
+        moment = version_time(value, zone)
+        return text.timestamp(moment.isoformat()) if moment else None
+
+    def batches() -> Batches:
+        import pyarrow as pa
+
+        with closing(rows.batches()) as given:
+            for batch in given:
+                stamps = pa.array([spelled(value) for value in batch[place].to_pylist()], pa.string())
+                yield batch.set_column(place, batch.schema.field(place), stamps)
+
+    columns = (*rows.columns[:place], replace(rows.columns[place], type=INSTANT), *rows.columns[place + 1 :])
+    return Rows(columns, batches)

@@ -10,9 +10,9 @@ from tidegate.dialect import Dialect
 from tidegate.errors import LoadError, Refusal, UsageError
 from tidegate.filters import NotNull
 from tidegate.flow import Flow
-from tidegate.layout import DELETED_AT, LOAD_ID, LOADED_AT, Layout, Mapped
+from tidegate.layout import DELETED_AT, HISTORY_TYPES, LOAD_ID, LOADED_AT, Layout, Mapped
 from tidegate.results import SchemaChange
-from tidegate.schema import BIGINT, BOOL, INSTANT, OWN_PREFIX, TEXT, TIMESTAMPS, Column, Kind, Table, Type
+from tidegate.schema import BIGINT, INSTANT, OWN_PREFIX, TEXT, TIMESTAMPS, Column, Kind, Table, Type
 from tidegate.source import Snapshot
 from tidegate.state import Details, LoadedColumn
 from tidegate.values import MOST_DIGITS, Need
@@ -36,13 +36,16 @@ def plan_layout(
     _check_names(outputs.names, own, target.dialect)
 
     columns, changes = _map_all(flow, target, outputs, existing, last, needs)
+    # A source's column that was always excluded may have the name of one that we add.
+    ours = {column.name for column in own} - {column.name for column in (last.columns if last else ())}
+    changes = tuple(change for change in changes if change.column not in ours)
     carried = _carried(flow, target.dialect, inputs or columns, needs)
     is_native = (
         flow.origin.engine == target.dialect.title
         and not shaper
         and all(one.source.native == one.target.native and not one.saved.widened for one in (*columns, *carried))
     )
-    return Layout(columns, own, changes, is_native, carried, inputs, shaper)
+    return Layout(columns, own, changes, is_native, carried, inputs, shaper, flow.options.timezone)
 
 
 def _map_all(
@@ -125,7 +128,8 @@ def _plan_transform(
         seen = _nearest(flow.origin.engine, DIALECT, read, widened)
         inputs.append(Mapped(read, seen, None, _record(source, read, widened, seen), stale=stale))
     reads, seen_as = (tuple(one.source for one in inputs), tuple(one.target for one in inputs))
-    return tuple(inputs), Shaper(flow.transform, reads, seen_as, flow.key)
+    returned = tuple(Column(one.name, one.type, one.source_native) for one in last.columns) if last else ()
+    return tuple(inputs), Shaper(flow.transform, reads, seen_as, flow.key, returned)
 
 
 def _own_columns(
@@ -139,7 +143,7 @@ def _own_columns(
 
     types: list[tuple[str, Type]] = []
     if flow.mode == "scd2":
-        types += zip(flow.options.history, (BIGINT, INSTANT, INSTANT, BOOL), strict=True)
+        types += zip(flow.options.history, HISTORY_TYPES, strict=True)
     if flow.deletes == "mark" or is_there(DELETED_AT):
         types.append((DELETED_AT, INSTANT))
     if flow.options.stamp or (last and last.load_id and is_there(LOAD_ID)):
@@ -154,7 +158,8 @@ def _carried(flow: Flow, dialect: Dialect, reads: Sequence[Mapped], needs: Mappi
     carried, known = [], {one.source.name: one.source for one in reads}
     for number, name in enumerate(cursor.columns):
         source = known.get(name) or _as_read(flow.table.column(name), None, needs.get(name))[0]
-        slot = dialect.column(f"{OWN_PREFIX}time_{number}", Type(cursor.kind, 6))
+        fits = source.type.kind in TIMESTAMPS and Type(source.type.kind, 6).holds(source.type)
+        slot = dialect.column(f"{OWN_PREFIX}time_{number}", Type(source.type.kind, 6) if fits else INSTANT)
         if flow.origin.engine == dialect.title:
             slot = replace(slot, type=source.type, native=source.native)
         carried.append(Mapped(source, slot, None, _record(source, source, False, slot)))

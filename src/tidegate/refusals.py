@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from tidegate.dialect import Dialect
 from tidegate.errors import Refusal, UsageError
 from tidegate.flow import Flow
+from tidegate.layout import HISTORY_TYPES
 from tidegate.schema import Table
 from tidegate.state import Details, State
 
@@ -106,6 +108,19 @@ def refuse_history_change(flow: Flow, existing: Table, last: Details | None) -> 
             " the target's columns first.",
             "option_left_out",
         )
+
+
+def require_history_types(flow: Flow, dialect: Dialect, existing: Table) -> None:
+    """For a table that something else made."""
+    for name, type in zip(flow.options.history, HISTORY_TYPES, strict=True):
+        found, wanted = existing.find(name), dialect.column(name, type)
+        # A database that enforces no types tells a zoned time from a plain one by its values alone.
+        if found and found.type.kind is not wanted.type.kind and found.native != wanted.native:
+            raise Refusal(
+                f'The target\'s column "{name}" is {found.native}, where history needs {wanted.native}. Convert it, or'
+                " choose a new table with --into.",
+                "mode_changed",
+            )
 
 
 def require_kept_cursor(flow: Flow) -> None:

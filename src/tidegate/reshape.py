@@ -62,6 +62,8 @@ def _check_conversion(target: Transaction, job: Job, table: Table, column: Mappe
 
     start = f'column "{old.name}" must change from {old.native} to {new.native}'
     fix = f'Load it again with --full-refresh, or keep its type with --type "{old.name}={old.native}".'
+    if job.flow.mode == "scd2":  # a refresh keeps the old versions, and so their values
+        fix = f'Keep its type with --type "{old.name}={old.native}", or start a new history with --into.'
     identifies = job.flow.mode == "append" or old.name in job.flow.key
     if identifies and old.type.kind is not new.type.kind and old.type.kind not in (Kind.INT, Kind.TEXT, Kind.UUID):
         raise Refusal(f"{start}, after which old rows would not match their source's. {fix}", "schema_change")

@@ -21,6 +21,7 @@ def describe(snapshot: Snapshot, name: TableName, options: TableOptions) -> Tabl
         if options.query:
             query = options.query.strip().rstrip(";")
             table = Table(name, snapshot.describe_query(query), is_view=True, lineage=fingerprint(query), query=query)
+            _require_distinct(table.names)
         else:
             flag, table = "", snapshot.existing(name)
         if options.where:
@@ -31,6 +32,13 @@ def describe(snapshot: Snapshot, name: TableName, options: TableOptions) -> Tabl
             raise
         raise UsageError(f"The source does not accept {flag}: {error}", "bad_sql") from error
     return table
+
+
+def _require_distinct(names: tuple[str, ...]) -> None:
+    bare = [re.sub(r":\d+$", "", name) for name in names]  # SQLite numbers a repeated name
+    for place, name in enumerate(bare):
+        if name in names[:place]:
+            raise UsageError(f'--query has two columns named "{name}". Give one another name with AS.', "bad_sql")
 
 
 def may_drift(where: str) -> bool:

@@ -45,6 +45,7 @@ class CursorFacts:
     unordered: str | None = None  # why its values may appear out of order, whatever transactions are open
     highest_issued: int | None = None  # by its sequence: anything above was put there by hand
     warnings: tuple[Notice, ...] = ()
+    is_text: bool = False  # so it passes for zoned or plain by its values, and compares alike either way
 
 
 @dataclass(frozen=True)

@@ -63,7 +63,7 @@ class Append:
         if match == " AND ".join(self._target.dialect.equal(f"t.{quote(name)}", f"s.{quote(name)}") for name in names):
             columns = ", ".join(map(quote, names))
             return f"({columns}) IN (SELECT {columns} FROM {stage})"
-        return f"EXISTS (SELECT 1 FROM {stage} AS s WHERE {match})"
+        return f"EXISTS (SELECT 1 FROM {self._landing.inner(stage)} AS s WHERE {match})"
 
     def _fill_added_columns(self, stage: str) -> int:
         """Give old rows the values of a new column, or each would look like a new version of itself."""
@@ -82,10 +82,9 @@ class Append:
         differ = self._target.dialect.differ([column for column in landing.columns if column.name in added], "t", "s")
         filled = int(self._target.query(f"SELECT count(*) {pairs} WHERE {differ}")[0][0])
         if filled:
-            outputs = ", ".join(
-                f"{landing.stamps.get(name) or ('s.' if name in added else 't.') + quote(name)} AS {quote(name)}"
-                for name in landing.table.names
-            )
+            values = {name: ("s." if name in added else "t.") + quote(name) for name in landing.table.names}
+            values |= {name: f"CASE WHEN {differ} THEN {new} ELSE t.{name} END" for name, new in landing.stamps.items()}
+            outputs = ", ".join(f"{value} AS {quote(name)}" for name, value in values.items())
             landing.rewrite(landing.relation, landing.table.names, among, f"SELECT {outputs} {pairs}")
         return filled
 

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from tidegate.changes import Counts
 from tidegate.dialect import listed
-from tidegate.filters import Filter
+from tidegate.filters import EVERYTHING, Filter
 from tidegate.modes.append import Append
 
 
 class Groups(Append):
     def upsert(self, stage: str, covers: Filter) -> Counts:
         landing, target, key = self._landing, self._target, self._landing.flow.key
-        near = self._near(stage)
+        # Rows before `start` are not read, so the stage says nothing of them.
+        scope = EVERYTHING if landing.flow.options.full_refresh else landing.flow.scope
+        near = f"{self._near(stage)} AND {landing.where(scope)}"
 
         def sizes(relation: str, condition: str) -> str:
             return (
@@ -29,3 +31,12 @@ class Groups(Append):
         # Within a group, a row that came in the place of one that went counts as an update.
         replaced = added.inserted - int(grown)
         return Counts(inserted=int(grown), updated=replaced + added.updated, deleted=removed - replaced)
+
+    def remove_absent(self, stage: str, covers: Filter) -> int:
+        """Whole groups only: `upsert` sees to the rows within one."""
+        landing, key = self._landing, self._landing.flow.key
+        self._target.prepare_lookup(stage, key)
+        return self._target.execute(
+            f"DELETE FROM {landing.relation} AS t WHERE {landing.where(covers)}"
+            f" AND NOT EXISTS (SELECT 1 FROM {landing.inner(stage)} AS s WHERE {landing.matching(stage, key)})"
+        )

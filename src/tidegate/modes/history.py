@@ -6,9 +6,10 @@ from tidegate.changes import Counts
 from tidegate.dialect import quote
 from tidegate.errors import Refusal
 from tidegate.filters import Filter
-from tidegate.layout import DELETED_AT
+from tidegate.layout import DELETED_AT, Mapped
 from tidegate.modes.landing import Landing
 from tidegate.modes.merge import Merge
+from tidegate.schema import Kind
 
 
 class History(Merge):
@@ -23,6 +24,13 @@ class History(Merge):
         return self._open(stage, "1 = 1", self._time())
 
     def take_over(self) -> int:
+        own = self._own
+        if self._landing.any_row(self._landing.relation, f"t.{quote(own.is_current)} AND {self._to} IS NOT NULL"):
+            raise Refusal(
+                f'The target has current versions with a "{own.valid_to}". Set it to NULL where "{own.is_current}"'
+                " is true.",
+                "bad_history",
+            )
         current = f"(SELECT * FROM {self._landing.relation} AS t WHERE {self._to} IS NULL) AS c"
         if repeated := self._repeated_keys(current):
             raise Refusal(
@@ -40,14 +48,18 @@ class History(Merge):
         current = f"{match} AND {self._to} IS NULL"
         newer = current + self._unless_older(covers)
         closed = overwritten = 0
-        if tracked := [column for column in landing.columns if self._opens_versions(column.name)]:
-            closed = landing.update(self._closing(time), f"{newer} AND {dialect.differ(tracked, 't', 's')}", stage)
+        watched = [column for column in landing.job.layout.columns if self._opens_versions(column)]
+        tracked = [column.target for column in watched if not column.stale]
+        tests = [dialect.differ(tracked, "t", "s")] if tracked else []
+        if tests := tests + [self._changed_despite_type(column) for column in watched if column.stale]:
+            closed = landing.update(self._closing(time), f"{newer} AND ({' OR '.join(tests)})", stage)
         if rest := [column for column in landing.columns if column not in tracked and column.name not in self._key]:
             values = {column.name: f"s.{quote(column.name)}" for column in rest}
             overwritten = landing.update(values, f"{newer} AND {dialect.differ(rest, 't', 's')}", stage)
         # A version starts no earlier than the end of the one just closed, or of one that a delete closed before.
-        ended = f"(SELECT max({self._to}) FROM {landing.relation} AS t WHERE {match})"
-        absent = f"NOT EXISTS (SELECT 1 FROM {landing.relation} AS t WHERE {current})"
+        versions = landing.inner(landing.relation, self._own.valid_to)
+        ended = f"(SELECT max({self._to}) FROM {versions} AS t WHERE {match})"
+        absent = f"NOT EXISTS (SELECT 1 FROM {versions} AS t WHERE {current})"
         opened = self._open(stage, absent, dialect.greatest([time, ended]))
         return Counts(inserted=opened - closed, updated=closed + overwritten)
 
@@ -69,18 +81,30 @@ class History(Merge):
             self._own.is_current: "false",
         }
 
-    def _opens_versions(self, name: str) -> bool:
-        """A column that is new, or whose type changed its values, is filled in: the row itself did not change."""
-        options, (column,) = self._flow.options, self._landing.job.layout.only((name,)).columns
-        if name in self._key or column.stale or (column.change and column.change.change == "added"):
+    def _opens_versions(self, column: Mapped) -> bool:
+        """A column that is new is filled in: the row itself did not change."""
+        options, name = self._flow.options, column.target.name
+        if name in self._key or (column.change and column.change.change == "added"):
             return False
         return name in options.history_columns if options.history_columns else name not in options.cursor
 
+    def _changed_despite_type(self, column: Mapped) -> str:
+        """A new type may respell every value, which is no change. One that the row's stamp or a number shows is."""
+        dialect, name = self._target.dialect, quote(column.target.name)
+        was_number = column.before and column.before.type.kind in (Kind.INT, Kind.DECIMAL)
+        if was_number and column.target.type.kind is Kind.TEXT:
+            old, new = (
+                f"CASE WHEN {value} LIKE '%.%' THEN rtrim(rtrim({value}, '0'), '.') ELSE {value} END"
+                for value in (f"t.{name}", f"s.{name}")
+            )
+            return f"coalesce({old} <> {new}, t.{name} IS NOT NULL OR s.{name} IS NOT NULL)"
+        restamped = f"coalesce({self._order('t')} < {self._order('s')}, false)"
+        return f"({dialect.differ([column.target], 't', 's')} AND {restamped})"
+
     def _time(self) -> str:
-        dialect, cursor = self._target.dialect, self._flow.cursor
+        dialect = self._target.dialect
         stamps = [
-            dialect.instant(f"s.{quote(column.target.name)}", cursor.kind, self._flow.options.timezone)
+            dialect.instant(f"s.{quote(column.target.name)}", column.target.type.kind, self._flow.options.timezone)
             for column in self._landing.job.layout.carried
-            if cursor
         ]
         return f"coalesce({dialect.greatest(stamps)}, {self._landing.now})" if stamps else self._landing.now

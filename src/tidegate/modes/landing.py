@@ -42,6 +42,15 @@ class Landing:
     def any_row(self, relation: str, condition: str = "1 = 1") -> bool:
         return bool(self.target.query(f"SELECT 1 FROM {relation} AS t WHERE {condition} LIMIT 1"))
 
+    def inner(self, relation: str, *names: str) -> str:
+        """`relation` for a correlated subquery that needs only these columns and the index's.
+
+        A nested column named like the outer alias would hide it: `t.id` would be read as a field of the column `t`.
+        """
+        if not {"s", "t"} & {name.lower() for name in self.table.names}:
+            return relation
+        return f"(SELECT {listed([*self.flow.index.columns, *names])} FROM {relation})"
+
     def matching(self, stage: str, names: Sequence[str]) -> str:
         """`t` and `s` agree on these columns, NULL included. Plain equality, which an index serves, where it can."""
         dialect, tests = self.target.dialect, []

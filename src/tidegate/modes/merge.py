@@ -51,7 +51,8 @@ class Merge:
         changed = f"{match} AND {dialect.differ(landing.columns, 't', 's')}"
         changed += self._unless_older(covers)
         updated = landing.update(values, changed, stage)
-        inserted = landing.insert(f"{stage} AS s", f"NOT EXISTS (SELECT 1 FROM {landing.relation} AS t WHERE {match})")
+        present = landing.inner(landing.relation)
+        inserted = landing.insert(f"{stage} AS s", f"NOT EXISTS (SELECT 1 FROM {present} AS t WHERE {match})")
         return Counts(inserted=inserted + returned, updated=updated)
 
     def remove_absent(self, stage: str, covers: Filter) -> int:
@@ -59,7 +60,7 @@ class Merge:
         self._target.prepare_lookup(stage, self._key)
         absent = (
             f"{landing.where(all_of(covers, landing.job.live))}"
-            f" AND NOT EXISTS (SELECT 1 FROM {stage} AS s WHERE {landing.matching(stage, self._key)})"
+            f" AND NOT EXISTS (SELECT 1 FROM {landing.inner(stage)} AS s WHERE {landing.matching(stage, self._key)})"
         )
         return self._remove(absent)
 

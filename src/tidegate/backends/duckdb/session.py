@@ -130,13 +130,20 @@ class DuckDBSession(Transaction):
         super().create_temporary(name, definition)
         self.temporaries.append(name)
 
-    def _rebuild(self, table: Table, column: Column, value: str) -> None:
-        """Make the table anew from its own definition, with one type changed. Views find it again by its name."""
+    def _rebuild(self, table: Table, column: Column, value: str | None) -> None:
+        """Make the table anew from its own definition, with one type changed. Views find it again by its name.
+
+        With no `value`, the column goes, and the indexes on it.
+        """
         where, relation, text = self._named(table.name), self.relation(table), self.dialect.text
         ((sql, comment),) = self.query(f"SELECT sql, comment FROM duckdb_tables() WHERE {where}")
         columns = self.query(f"SELECT column_name, data_type, comment FROM duckdb_columns() WHERE {where}")
+        indexes = self.query(f"SELECT sql, CAST(expressions AS VARCHAR) FROM duckdb_indexes() WHERE {where}")
+        if value is None:
+            indexes = [one for one in indexes if not re.search(rf"(?<!\w){re.escape(column.name)}(?!\w)", one[1], re.I)]
+            columns = [(name, native, said if name != column.name else None) for name, native, said in columns]
         afterwards = [
-            *(index for (index,) in self.query(f"SELECT sql FROM duckdb_indexes() WHERE {where}")),
+            *(index for index, _ in indexes),
             *([f"COMMENT ON TABLE {relation} IS {text(comment)}"] if comment else []),
             *(f"COMMENT ON COLUMN {relation}.{quote(name)} IS {text(said)}" for name, _, said in columns if said),
         ]
@@ -145,12 +152,22 @@ class DuckDBSession(Transaction):
         clauses = named(definitions[place])[1].removeprefix(columns[place][1])
         definitions[place] = f"{quote(column.name)} {column.native}{clauses}"
         stored = (name for name, one in zip(table.names, definitions, strict=False) if "GENERATED ALWAYS AS" not in one)
+        if value is None:
+            stored = (name for name in list(stored) if name != column.name)
+            del definitions[place]
         outputs = ", ".join(f"{value if name == column.name else quote(name)} AS {quote(name)}" for name in stored)
         rows = self.temporary(f"AS SELECT {outputs} FROM {relation}")
         self.execute(f"DROP TABLE {relation}")
         self.execute(f"CREATE TABLE {relation} ({', '.join(definitions)})")
         for statement in (f"INSERT INTO {relation} BY NAME FROM {rows}", *afterwards):
             self.execute(statement)
+
+    def drop_column(self, table: Table, name: str) -> None:
+        # DuckDB drops no column that an index is on, nor one that comes before it.
+        if self.query(f"SELECT index_count FROM duckdb_tables() WHERE {self._named(table.name)}")[0][0]:
+            self._rebuild(table, table.column(name), None)
+        else:
+            super().drop_column(table, name)
 
     def converted(self, old: Column, new: Column) -> str:
         if new.type.holds(old.type):

@@ -134,6 +134,12 @@ class PostgresSession(Transaction):
             super().add_column(table, column)
 
     def drop_column(self, table: Table, name: str) -> None:
+        if users := views.using(self._connection, catalog.oid_of(table), name):
+            raise LoadError(
+                f'Column "{name}" is to be removed from the target, but the view {", ".join(users)} uses it. Drop the'
+                " view, or make it anew without that column, then run again.",
+                "schema_change",
+            )
         with self._altering(table):
             super().drop_column(table, name)
 

@@ -63,6 +63,11 @@ SELECT DISTINCT CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text EN
 FROM pg_class, aclexplode(relacl) WHERE oid = CAST({view} AS regclass) AND grantee <> relowner"""
 
 
+def using(connection: Connection, table_oid: str, column: str) -> list[str]:
+    found = connection.query(_DEPENDENT.format(table=table_oid, column=PostgresDialect().text(column)))
+    return [name for _, name, *_ in found]
+
+
 @contextmanager
 def set_aside(connection: Connection, table_oid: str, column: str) -> Iterator[None]:
     """Within the block no view depends on the column. Afterwards each is back, with its grants and comments."""

@@ -82,7 +82,7 @@ class SQLite(Target):
         if is_rowid and "AUTOINCREMENT" not in definitions["table"].upper():
             reused = f'Without AUTOINCREMENT, SQLite reuses "{column.name}" after the newest rows are deleted.'
             return CursorFacts(kind, warnings=(Notice("reused_ids", f"{reused} A row can then be missed."),))
-        return CursorFacts(kind, kept)
+        return CursorFacts(kind, kept, is_text=kind in MOMENTS)
 
     def interrupt(self) -> None:
         with suppress(ProgrammingError):

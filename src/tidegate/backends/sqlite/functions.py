@@ -6,7 +6,8 @@ import re
 import sqlite3
 from datetime import UTC, date, datetime, timedelta
 from hashlib import blake2b, md5
-from zoneinfo import ZoneInfo
+
+from tidegate.cursors import version_time
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 NEVER = 2**62  # the instant of anything that is no stamp: later than all, so that its row is never skipped
@@ -26,19 +27,12 @@ def instant(value: object) -> int | None:
 
 def written(moment: date) -> str:
     """As a loaded time is written, so that instants sort as their text does."""
-    return re.sub(r"(\.\d*[1-9])0+", r"\1", moment.isoformat())
+    return re.sub(r"(\.\d*[1-9])0+(?!\d)", r"\1", moment.isoformat())
 
 
 def _in_utc(value: str, zone: str) -> str | None:
-    try:
-        moment = datetime.fromisoformat(value)
-        if moment.tzinfo is None:
-            # Of two readings around a clock change, PostgreSQL and DuckDB take the later.
-            local = UTC if zone == "UTC" else ZoneInfo(zone)
-            moment = max(moment.replace(tzinfo=local, fold=fold).astimezone(UTC) for fold in (0, 1))
-        return written(moment.astimezone(UTC))
-    except (ValueError, TypeError, OverflowError):
-        return None
+    moment = version_time(value, zone)
+    return written(moment) if moment else None
 
 
 def _just_after(value: str) -> str:

@@ -182,6 +182,14 @@ class SQLiteSession(Transaction):
                 )
             self._rebuild(table, f"({', '.join(kept)}){options}", {})
 
+    def drop_column(self, table: Table, name: str) -> None:
+        for (index,) in self.query(
+            f"SELECT DISTINCT l.name FROM pragma_index_list({self._name(table.name)}) AS l, pragma_index_info(l.name)"
+            f" AS i WHERE l.origin = 'c' AND i.name = {self.dialect.text(name)}"
+        ):
+            self.execute(f"DROP INDEX {quote(index)}")
+        super().drop_column(table, name)
+
     def converted(self, old: Column, new: Column) -> str:
         if old.type == new.type:
             return quote(old.name)
