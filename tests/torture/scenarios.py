@@ -39,6 +39,7 @@ SCENARIOS = {
         Scenario("checksum-mark", {"track": "checksum", "deletes": "mark"}),
         Scenario("checksum-append", {"track": "checksum", "mode": "append"}),
         Scenario("full", {"track": "full"}),
+        Scenario("groups", STAMP | {"mode": "delete+insert", "deletes": "apply"}),
         Scenario("replace", {"mode": "replace"}),
     )
 }
