@@ -61,7 +61,7 @@ COMMANDS = {
         ("source", "target"),
         ("postgresql://app@db/shop shop.duckdb", "$SRC $DWH -t 'sales.*' -c sales.yaml"),
     ),
-    "json-schema": Command("Print a JSON Schema of tidegate.yaml, for editors.", (), ("> tidegate.schema.json",)),
+    "json-schema": Command("Print a JSON Schema of tidegate.yaml, for editors.", (), ("",)),
     "demo": Command("See it work, on a small shop that it makes itself.", (), ("", "--keep demo")),
 }
 

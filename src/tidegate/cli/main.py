@@ -96,7 +96,8 @@ def main() -> int:
     # Imports make many objects that all stay, and collecting among them is a tenth of a short run.
     gc.set_threshold(200_000)
     words = sys.argv[1:]
-    signal.signal(signal.SIGTERM, _interrupt)
+    for number in (signal.SIGTERM, signal.SIGINT):  # a shell starts background jobs with SIGINT ignored
+        signal.signal(number, _interrupt)
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
