@@ -167,10 +167,12 @@ class Snapshot(ABC):
         found = self.query(self.select(table, f"CAST({value} AS TEXT)", rows))[0][0]
         return None if found is None else str(found)
 
+    def _summary(self, table: Table, ranges: Ranges, aggregate: str, rows: Filter) -> str:
+        return self.select(table, f"{self.dialect.range_of(table, ranges)}, count(*), {aggregate}", rows)
+
     def summarize(self, table: Table, ranges: Ranges, aggregate: str, rows: Filter) -> dict[int, tuple[int, int]]:
         """Each range's count of rows, and the value of `aggregate` over them."""
-        sql = self.select(table, f"{self.dialect.range_of(table, ranges)}, count(*), {aggregate}", rows)
-        found = self.query(sql + (" GROUP BY 1" if ranges.columns else ""))
+        found = self.query(self._summary(table, ranges, aggregate, rows) + (" GROUP BY 1" if ranges.columns else ""))
         return {int(number): (count, int(value)) for number, count, value in found if count}
 
 

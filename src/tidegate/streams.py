@@ -5,15 +5,20 @@ from __future__ import annotations
 import itertools
 import queue
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from typing import TypeVar
 
 T = TypeVar("T")
 
 
-def read_ahead(items: Generator[T, None, None], depth: int = 4) -> Generator[T, None, None]:
-    """`items`, produced in a thread of their own, at most `depth` ahead. Errors arrive in their place."""
+def read_ahead(
+    items: Generator[T, None, None], depth: int = 4, meanwhile: Callable[[], object] | None = None
+) -> Generator[T, None, None]:
+    """`items`, produced in a thread of their own, at most `depth` ahead. Errors arrive in their place.
+
+    `meanwhile` is called if the first item is slow to come.
+    """
     ready: queue.Queue[tuple[T] | BaseException | None] = queue.Queue(depth)
     abandoned = threading.Event()
 
@@ -29,7 +34,12 @@ def read_ahead(items: Generator[T, None, None], depth: int = 4) -> Generator[T, 
         ready.put(None)
 
     threading.Thread(target=produce, name="tidegate-read", daemon=True).start()
-    entry = ready.get()
+    try:
+        entry = ready.get(timeout=0.05 if meanwhile else None)
+    except queue.Empty:
+        assert meanwhile
+        meanwhile()
+        entry = ready.get()
     try:
         while entry is not None:
             if isinstance(entry, BaseException):

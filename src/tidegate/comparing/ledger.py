@@ -42,7 +42,7 @@ def open_ledger(job: Job, ranges: Ranges) -> Iterator[Ledger]:
     with tempfile.TemporaryDirectory(prefix="tidegate-") as folder:
         name = f":memory:{uuid.uuid4().hex}"
         with closing(Connection(name, "write")) as connection:
-            connection.execute(f"SET temp_directory = {DuckDBDialect('').text(folder)}")
+            connection.execute(f"SET memory_limit = '128MB'; SET temp_directory = {DuckDBDialect('').text(folder)}")
             yield Ledger(name, connection, job, ranges)
 
 

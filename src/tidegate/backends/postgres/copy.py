@@ -8,6 +8,7 @@ import time
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import partial
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import psycopg
@@ -109,7 +110,8 @@ def read_batches(connection: Connection, query: str, width: int) -> Batches:
     # Each chunk gets a header line; without one the parser would strip a byte order mark from the first value.
     names = [f"c{number}" for number in range(width)]
     chunks = read(connection, f"COPY ({query}) TO STDOUT (FORMAT csv)", ",".join(names).encode() + b"\n")
-    with closing(read_ahead(chunks)) as ahead:
+    # Arrow takes a moment to import: time that a run with no rows saves, and that a slow query can hide.
+    with closing(read_ahead(chunks, meanwhile=lambda: import_module("pyarrow.csv"))) as ahead:
         for chunk in ahead:
             yield _parse(chunk.data, names)
 

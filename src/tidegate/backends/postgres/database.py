@@ -19,6 +19,8 @@ from tidegate.schema import Column, Listed, Table
 from tidegate.source import CursorFacts, Identity, OpenTransactions, Snapshot, VersionMark
 from tidegate.target import Target, Transaction
 
+# At its default costs the planner scans a whole table to merge a change that its index would find sooner.
+_MERGING = "SET LOCAL work_mem = '64MB'; SET LOCAL random_page_cost = 1.1; SET LOCAL cpu_tuple_cost = 0.1"
 _MAY_LIST_LOCKS = (
     "SELECT has_table_privilege('pg_locks', 'SELECT') AND has_function_privilege('pg_lock_status()', 'EXECUTE')"
 )
@@ -99,7 +101,7 @@ class Postgres(Target):
         )
         with self._connection.transaction(
             "ISOLATION LEVEL READ COMMITTED",
-            f"SET LOCAL work_mem = '64MB'; SET LOCAL random_page_cost = 1.1; {durable}; {watchful}; ",
+            f"{_MERGING}; {durable}; {watchful}; ",
         ):
             yield PostgresSession(self._connection)
 

@@ -14,7 +14,7 @@ from tidegate.backends.postgres.dialect import PostgresDialect
 from tidegate.changes import Batches, Chunk
 from tidegate.dialect import listed, quote
 from tidegate.errors import BusyError, LoadError, Transient, UsageError
-from tidegate.filters import Filter
+from tidegate.filters import NOTHING, Filter, Ranges
 from tidegate.schema import NUMBERS, Column, Kind, Table, TableName, Type
 from tidegate.source import Row
 from tidegate.streams import read_ahead
@@ -61,6 +61,15 @@ class PostgresSession(Transaction):
             f" AS t TABLESAMPLE SYSTEM ({100 * _SAMPLE_ROWS / size:f}) REPEATABLE (0)"
         )
         return float(found[0][0] or 0)
+
+    def _summary(self, table: Table, ranges: Ranges, aggregate: str, rows: Filter) -> str:
+        if not ranges.columns:
+            return super()._summary(table, ranges, aggregate, rows)
+        # The planner expects as many ranges as keys, and so no gain from parallel workers. A UNION hides the keys.
+        used = [quote(name) for name in table.names if quote(name) in aggregate]
+        outputs = ", ".join([f"{self.dialect.range_of(table, ranges)} AS _tidegate_range", *used])
+        both = " UNION ALL ".join(self.select(table, outputs, part) for part in (rows, NOTHING))
+        return f"SELECT _tidegate_range, count(*), {aggregate} FROM ({both}) AS ranged"
 
     def native(self, value: str, column: Column) -> str:
         if column.native == "text" and column.type.kind is Kind.OTHER:
@@ -112,7 +121,13 @@ class PostgresSession(Transaction):
             raise UsageError(f'--type: PostgreSQL has no type "{native}".', "bad_option") from None
 
     def create_table(self, name: TableName, columns: Sequence[Column], index: Index) -> None:
-        super().create_table(name, columns, index)
+        # NOT NULL now spares the key a scan later. Room on each page lets an update leave the indexes alone.
+        definitions = ", ".join(
+            self.definitions([column]) + (" NOT NULL" if index.primary and column.name in index.columns else "")
+            for column in columns
+        )
+        room = " WITH (fillfactor = 95)" if index.unique else ""
+        self.execute(f"CREATE TABLE {self.dialect.table(name)} ({definitions}){room}")
         self._created.add(self.dialect.table(name))
 
     def create_temporary(self, name: str, definition: str) -> None:
