@@ -42,7 +42,9 @@ def open_ledger(job: Job, ranges: Ranges) -> Iterator[Ledger]:
     with tempfile.TemporaryDirectory(prefix="tidegate-") as folder:
         name = f":memory:{uuid.uuid4().hex}"
         with closing(Connection(name, "write")) as connection:
-            connection.execute(f"SET memory_limit = '128MB'; SET temp_directory = {DuckDBDialect('').text(folder)}")
+            connection.execute(
+                f"SET threads = 2; SET memory_limit = '64MB'; SET temp_directory = {DuckDBDialect('').text(folder)}"
+            )
             yield Ledger(name, connection, job, ranges)
 
 
@@ -97,6 +99,7 @@ class Ledger:
 
     def find_differences(self) -> bool:
         run = self._connection.execute
+        run("SET memory_limit = '160MB'")  # both sides have arrived, and their buffers are free
         if self._is_keyed and not self._job.flow.key_is_unique:  # of a repeated key, only the latest row is loaded
             latest = "row_number() OVER (PARTITION BY key ORDER BY rank DESC NULLS LAST) = 1"
             run(f"CREATE OR REPLACE TABLE source AS FROM source QUALIFY {latest}")
