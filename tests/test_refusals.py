@@ -194,3 +194,14 @@ def test_a_target_that_may_hide_rows_from_the_loader_is_refused(shop, pg_target)
     pg_target.run("ALTER TABLE items ENABLE ROW LEVEL SECURITY")
     with refused("hidden_rows", pg_target):
         sync(shop, loader)
+
+
+def test_row_level_security_under_a_query_deletes_nothing(pg, duck):
+    make_items(pg, 10)
+    reader, query = pg.reader_url(), {"query": "SELECT * FROM items", "into": "items", "key": "id"}
+    sync(reader, duck, **query)
+    pg.run("ALTER TABLE items ENABLE ROW LEVEL SECURITY; CREATE POLICY few ON items USING (id < 4)")
+    with pytest.raises(tidegate.LoadError) as caught:
+        sync(reader, duck, **query)
+    assert (caught.value.code, duck.count("items")) == ("hidden_rows", 10)
+    assert changes(sync(reader, duck, deletes="ignore", **query)) == (0, 0, 0)

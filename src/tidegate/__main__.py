@@ -1,5 +1,3 @@
-import sys
+from tidegate.cli.main import script
 
-from tidegate.cli.main import main
-
-sys.exit(main())
+script()

@@ -94,6 +94,10 @@ class Snapshot(ABC):
     @abstractmethod
     def describe_query(self, sql: str) -> tuple[Column, ...]: ...
 
+    def hides_rows(self, table: Table) -> bool:
+        """Whether row-level security applies to a table under this view or query."""
+        return False
+
     def existing(self, name: TableName) -> Table:
         table = self.describe(name)
         if table is None:

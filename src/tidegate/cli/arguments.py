@@ -112,7 +112,7 @@ def _add_command(commands: argparse._SubParsersAction[_Parser], name: str, comma
     parser.add_argument("--debug", action="store_true", help="Show a traceback when something fails.")
 
 
-def parser() -> argparse.ArgumentParser:
+def parser(only: str | None = None) -> argparse.ArgumentParser:
     top = _Parser(
         prog="tidegate",
         description="Keep a warehouse copy of operational tables current, moving only what changed and losing no row.",
@@ -126,7 +126,8 @@ def parser() -> argparse.ArgumentParser:
     top.add_argument("--version", action="version", version=f"tidegate {__version__}")
     commands = top.add_subparsers(dest="command", metavar="COMMAND", title="commands")
     for name, command in COMMANDS.items():
-        _add_command(commands, name, command)
+        if only in (None, name):
+            _add_command(commands, name, command)
     return top
 
 
@@ -137,7 +138,7 @@ def parse(words: list[str]) -> argparse.Namespace:
     words = words[leading:] + words[:leading]
     if words and not words[0].startswith("-") and words[0] not in COMMANDS:
         raise UsageError(f'There is no command "{words[0]}".{did_you_mean(words[0], COMMANDS)} See tidegate --help.')
-    arguments, unknown = parser().parse_known_args(words)
+    arguments, unknown = parser(words[0] if words and words[0] in COMMANDS else None).parse_known_args(words)
     for address in COMMANDS[arguments.command].addresses if arguments.command else ():
         # Before Python 3.12, argparse gives up on an optional positional at the first option.
         if getattr(arguments, address) is None and unknown and not unknown[0].startswith("-"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import atexit
 import gc
 import importlib
 import json
@@ -10,6 +11,7 @@ import logging
 import os
 import signal
 import sys
+from contextlib import suppress
 from typing import Any, NoReturn
 
 from tidegate.call import Call
@@ -114,5 +116,20 @@ def main() -> int:
             output.print_problems(result)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would fail again
-    gc.freeze()  # or the interpreter's exit would go through them all once more
     return code
+
+
+def script() -> NoReturn:
+    """The process's entry. Unloading the drivers takes a tenth of a short run, so it leaves before that."""
+    code = None
+
+    @atexit.register  # first, so that it runs after every other exit handler
+    def leave() -> None:
+        if code is not None:
+            with suppress(OSError, ValueError):
+                sys.stdout.flush()
+                sys.stderr.flush()
+            os._exit(code)
+
+    code = main()
+    sys.exit(code)

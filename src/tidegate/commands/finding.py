@@ -8,8 +8,9 @@ from contextlib import closing, suppress
 from dataclasses import astuple, dataclass, replace
 
 from tidegate.commands.loading import Request, read_states
+from tidegate.conflicts import check_options
 from tidegate.errors import Error, LoadError, UsageError
-from tidegate.flow import Flow, check_options, target_name
+from tidegate.flow import Flow, target_name
 from tidegate.job import begin
 from tidegate.pipeline import Entry, Pipeline, Section
 from tidegate.runner import Runner

@@ -9,8 +9,9 @@ from functools import partial
 from tidegate import engine
 from tidegate.changes import Position
 from tidegate.commands.loading import Request, read_states
+from tidegate.conflicts import check_options
 from tidegate.errors import Refusal, UsageError
-from tidegate.flow import Flow, check_options
+from tidegate.flow import Flow
 from tidegate.job import Job
 from tidegate.options import TableOptions
 from tidegate.pipeline import Pipeline

@@ -11,12 +11,13 @@ from dataclasses import dataclass, replace
 from tidegate import engine
 from tidegate.commands.outcome import Outcome, failed
 from tidegate.errors import BusyError, Error, FetchAll, FileHeld, LoadError, Refusal, UsageError
-from tidegate.flow import Flow, resolve
+from tidegate.flow import Flow
 from tidegate.options import TableOptions
 from tidegate.progress import Progress
 from tidegate.results import TableLoad
 from tidegate.runner import Link, Runner
 from tidegate.schema import TableName
+from tidegate.settling import resolve
 from tidegate.source import Source
 from tidegate.state import State, StateStore, StateWriter
 from tidegate.target import Target

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 
 from tidegate.backends import Endpoint, endpoint
 from tidegate.call import Call
+from tidegate.conflicts import check_options
 from tidegate.errors import UsageError
-from tidegate.flow import check_options
 from tidegate.options import ACCEPTED, RunOptions, TableOptions, reject_unknown
 from tidegate.selection import Pattern, patterns
 

@@ -45,6 +45,19 @@ class PostgresSession(Transaction):
     def describe_query(self, sql: str) -> tuple[Column, ...]:
         return catalog.describe_query(self._connection, sql)
 
+    def hides_rows(self, table: Table) -> bool:
+        self.execute("SAVEPOINT probe; SET LOCAL row_security = off")  # a policy then raises instead of filtering
+        try:
+            self.execute(f"SELECT FROM {self.relation(table)} AS t LIMIT 0")
+        except LoadError as error:
+            if getattr(getattr(error.__cause__, "diag", None), "source_function", None) != "check_enable_rls":
+                raise
+            hides = True
+        else:
+            hides = False
+        self.execute("ROLLBACK TO probe")
+        return hides
+
     def estimate(self, table: Table) -> int | None:
         oids = ", ".join([catalog.oid_of(table), *map(str, table.parts)])
         # A table that was never analyzed has a size all the same; a hundred bytes a row is near enough.

@@ -1,0 +1,179 @@
+"""From a table and the options that were stated to a flow, by filling in the defaults. It writes nothing."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tidegate.cursors import Cursor, joint_facts, make_cursor
+from tidegate.dialect import listed
+from tidegate.errors import Refusal, UsageError
+from tidegate.flow import Flow
+from tidegate.options import TableOptions
+from tidegate.results import Notice
+from tidegate.schema import TEXT, Table, TableName
+from tidegate.shaping import describe, may_drift, selected_columns
+from tidegate.source import Source
+from tidegate.state import State
+from tidegate.transforms import load_transform
+
+_SAMPLE_ROWS = 32
+
+
+def resolve(source: Source, name: TableName, options: TableOptions, state: State | None = None) -> Flow:
+    """`state` is needed only by a source that has to be told the watermark."""
+    fetch = source.fetch(name, options, state)
+    with source.snapshot() as look:
+        table = describe(look, name, options)
+        if not table.has_row_versions:  # so it may be one that the role cannot read: say so before a target is made
+            look.query(f"{look.select(table, '1')} LIMIT 0")
+    if not table.columns:
+        raise UsageError("The table has no columns.", "no_such_column")
+    transform = load_transform(options.transform, options.folder)
+    for typed, _ in () if transform else options.type:
+        table.column(typed, "--type:")
+
+    warnings = [Notice("table_caveat", caveat) for caveat in table.caveats]
+    key = _key(source, table, options, warnings)
+    cursor = _cursor(source, table, options, warnings)
+    mode = _mode(table, options, key, warnings)
+    deletes = _deletes(table, options, key, mode, warnings)
+    track, why = _choose_tracker(source, table, options, mode, key)
+    if fetch and track == "cursor" and deletes != "ignore":
+        raise UsageError(
+            f"With --cursor a function yields only some rows, so it cannot have --deletes {deletes}.",
+            "conflicting_options",
+        )
+    if track in ("cursor", "xmin") and options.where and may_drift(options.where):
+        message = "--where may come to pass a row that is not written, which only --track checksum would see."
+        warnings.append(Notice("moving_filter", message))
+    selected = selected_columns(table, options, key)
+    flow = Flow(
+        source.identity(),
+        table,
+        options,
+        track,
+        why,
+        mode,
+        deletes,
+        key,
+        cursor,
+        tuple(warnings),
+        selected,
+        transform,
+        fetch,
+    )
+    return _with_sample(source, flow) if transform and transform.function else flow
+
+
+def _with_sample(source: Source, flow: Flow) -> Flow:
+    columns = {name: flow.table.column(name) for name in flow.selected}
+    while True:
+        with source.snapshot() as look:
+            sample = tuple(look.scan(flow.table, list(columns.values()), flow.scope, _SAMPLE_ROWS).batches())
+        misfits = {name.decode() for batch in sample for name in batch.schema.metadata or ()}
+        as_text = {name: replace(column, type=TEXT) if name in misfits else column for name, column in columns.items()}
+        if as_text == columns:
+            return replace(flow, sample=sample)
+        columns = as_text
+
+
+def _key(source: Source, table: Table, options: TableOptions, warnings: list[Notice]) -> tuple[str, ...]:
+    if options.key:
+        return tuple(table.column(name, "key").name for name in options.key)
+    key = next(iter(table.keys), ())
+    if key and not table.keys_hold and _repeats(source, table, key):
+        message = f"Its key ({', '.join(key)}) is not enforced over all rows, and some share one, so it is not used."
+        warnings.append(Notice("key_repeats", message))
+        return ()
+    return key
+
+
+def _cursor(source: Source, table: Table, options: TableOptions, warnings: list[Notice]) -> Cursor | None:
+    if not options.cursor:
+        return None
+    facts = joint_facts({name: source.cursor_facts(table, table.column(name, "cursor")) for name in options.cursor})
+    warnings += facts.warnings
+    return make_cursor(options.cursor, facts, options.start, options.end, options.lookback)
+
+
+def _mode(table: Table, options: TableOptions, key: tuple[str, ...], warnings: list[Notice]) -> str:
+    mode = options.mode or "merge"
+    if not key and mode in ("scd2", "delete+insert"):
+        raise UsageError(f"--mode {mode} needs a --key, and the table has none.", "conflicting_options")
+    if options.cursor and not key and mode == "merge":
+        _refuse_keyless_cursor(table, options)
+        mode = "append"
+        warnings.append(
+            Notice(
+                "no_key",
+                "It has no key, so rows are appended: an updated row arrives as a second row. Name a"
+                " --key, or state --mode append.",
+            )
+        )
+    return mode
+
+
+def _deletes(table: Table, options: TableOptions, key: tuple[str, ...], mode: str, warnings: list[Notice]) -> str:
+    if options.deletes == "mark" and not key:
+        raise UsageError("--deletes mark needs a --key, and the table has none.", "conflicting_options")
+    deletes = options.deletes or ("ignore" if mode == "append" or (options.cursor and mode != "replace") else "apply")
+    if options.cursor and mode not in ("append", "replace") and not options.deletes:
+        warnings.append(
+            Notice(
+                "deletes_ignored",
+                "A cursor cannot see deletes. Add --deletes apply to follow them, or --deletes ignore to"
+                " say that they do not matter.",
+            )
+        )
+    if table.hides_rows:
+        if deletes != "ignore" or options.full_refresh:
+            raise Refusal(
+                "Row-level security may hide rows from this role, and a hidden row would be taken for a deleted one."
+                " Use a role with BYPASSRLS, or load what this one sees with --deletes ignore.",
+                "hidden_rows",
+            )
+        warnings.append(Notice("hidden_rows", "Row-level security applies: only rows that this role sees are loaded."))
+    return deletes
+
+
+def _repeats(source: Source, table: Table, key: tuple[str, ...]) -> bool:
+    with source.snapshot() as look:
+        return bool(look.query(f"{look.select(table, '1')} GROUP BY {listed(key)} HAVING count(*) > 1 LIMIT 1"))
+
+
+def _refuse_keyless_cursor(table: Table, options: TableOptions) -> None:
+    wanted = "--mode merge" if options.mode else f"--deletes {options.deletes}"
+    if options.mode or options.deletes in ("apply", "mark"):
+        raise UsageError(
+            f"{wanted} with --cursor needs a --key, and the table has none. Name one, or leave --cursor out.",
+            "conflicting_options",
+        )
+    if table.is_view:
+        raise UsageError("A view or --query with --cursor needs a --key, or --mode append.", "conflicting_options")
+
+
+def _choose_tracker(
+    source: Source, table: Table, options: TableOptions, mode: str, key: tuple[str, ...]
+) -> tuple[str, str]:
+    if mode == "replace":
+        return "full", "mode replace reads every row"
+    if options.cursor:
+        return "cursor", f"cursor {','.join(options.cursor)}"
+    if options.track == "xmin" and not table.has_row_versions:
+        raise UsageError(
+            "--track xmin needs a PostgreSQL table that the role may read whole, not a view. Use --track checksum.",
+            "conflicting_options",
+        )
+    if options.track not in (None, "auto"):
+        return str(options.track), f"{options.track}, as asked"
+    if not table.has_row_versions:
+        return "checksum", "checksum, since the source does not say which rows were written"
+    if options.where and may_drift(options.where):
+        return "checksum", "checksum, since --where may come to pass a row that is not written"
+    if not key or not table.keys_hold or not any(set(unique) <= set(key) for unique in table.keys):
+        return "checksum", "checksum, since no unique key ties a written row to its old copy"
+    if table.hides_rows:
+        return "checksum", "checksum, since row-level security can reveal a row that nobody wrote"
+    if not source.offers_versions():
+        return "checksum", "checksum, since this role may not ask which transactions are in progress"
+    return "xmin", "xmin, since PostgreSQL says which rows were written"
