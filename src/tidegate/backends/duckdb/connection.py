@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("tidegate.sql")
 
-_MEMORY_MB = 192  # beyond this DuckDB spills to disk; it is raised only for work that cannot spill
+_MEMORY_MB = 160  # beyond this DuckDB spills to disk; it is raised only for work that cannot spill
 _MOST_MEMORY_MB = _MEMORY_MB * 4**3
 _CONFIG: dict[str, str | bool | int | float | list[str]] = {
     "autoinstall_known_extensions": False,
@@ -29,6 +29,7 @@ _CONFIG: dict[str, str | bool | int | float | list[str]] = {
     "arrow_lossless_conversion": True,
     "memory_limit": f"{_MEMORY_MB}MB",
 }
+_READING = _CONFIG | {"memory_limit": f"{_MEMORY_MB // 2}MB"}  # a scan gains nothing from a larger cache
 _FILE_WAIT_SECONDS = 2
 
 
@@ -55,7 +56,7 @@ class Connection:
 
     def _connect(self, access: Access) -> duckdb.DuckDBPyConnection:
         # Within a process, every connection to a file must ask for the settings of the first.
-        attempts = [(True, _CONFIG), (False, _CONFIG), (True, {})] if access == "read" else [(False, _CONFIG)]
+        attempts = [(True, _READING), (False, _CONFIG), (True, {})] if access == "read" else [(False, _CONFIG)]
         for read_only, config in attempts:
             with suppress(duckdb.ConnectionException):
                 self.shared = not config

@@ -139,7 +139,7 @@ class PostgresSession(Transaction):
             self.definitions([column]) + (" NOT NULL" if index.primary and column.name in index.columns else "")
             for column in columns
         )
-        room = " WITH (fillfactor = 95)" if index.unique else ""
+        room = " WITH (fillfactor = 95)" if index.columns else ""
         self.execute(f"CREATE TABLE {self.dialect.table(name)} ({definitions}){room}")
         self._created.add(self.dialect.table(name))
 
