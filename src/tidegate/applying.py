@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tidegate import failpoints, transfer
 from tidegate.changes import Changes, Counts, Rows
 from tidegate.errors import Refusal
-from tidegate.filters import EVERYTHING, NOTHING, Filter, Groups, all_of
+from tidegate.filters import EVERYTHING, NOTHING, Filter, Groups, Raw, all_of
 from tidegate.job import Job
 from tidegate.layout import LOAD_ID
 from tidegate.modes import Landing, mode_for
 from tidegate.reshape import reshape
+from tidegate.schema import Column
 from tidegate.source import Snapshot
 from tidegate.target import Transaction
 from tidegate.trackers.deletes import searching
@@ -48,6 +50,8 @@ def apply(
         if job.deletes != "ignore":
             within = EVERYTHING if flow.options.full_refresh else all_of(flow.scope, changes.deletes_within)
             deleted = mode.remove_absent(stage, all_of(changes.covers, within)) if changes.covers != NOTHING else 0
+            if changes.touched and changes.covers != EVERYTHING:
+                deleted += mode.remove_absent(stage, all_of(_touched(landing, changes.touched), within))
             keys = suspects()
             if flow.mode == "delete+insert" and changes.deletes_within == EVERYTHING:
                 counts += _reload_groups(snapshot, landing, keys)
@@ -77,6 +81,12 @@ def _fill(target: Transaction, job: Job, rows: Rows, advance: transfer.Advance) 
     failpoints.reach("applied")
     _guard_deletes(job, max(cleared - inserted, 0), cleared)
     return landing, Counts(read, inserted, deleted=0 if job.flow.mode == "replace" else cleared)
+
+
+def _touched(landing: Landing, touched: Callable[[Sequence[Column]], Rows]) -> Filter:
+    layout = landing.job.layout.only(landing.flow.key)
+    stage, _ = transfer.stage(touched(layout.sources), layout, landing.target, lambda rows: None)
+    return Raw(landing.among(stage, landing.flow.key))
 
 
 def _reload_groups(snapshot: Snapshot, landing: Landing, suspects: Filter) -> Counts:
@@ -111,6 +121,8 @@ def _left_out(job: Job) -> str | None:
         return f"--deletes {last.deletes}"
     if last.recipe.cursor:
         return f"--cursor {','.join(last.recipe.cursor)}"
+    if "flag" in last.options:
+        return f"--flag {last.options['flag']}"
     return None if options.mode else f"--mode {last.mode}"
 
 

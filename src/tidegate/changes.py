@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -38,6 +38,27 @@ class Rows:
     chunks: Callable[[], Generator[Chunk, None, None]] | None = None
 
 
+UPSERT, MOVED, DELETE, TRUNCATE = "u", "m", "d", "t"
+
+
+@dataclass(frozen=True)
+class Events:
+    """Changes in the order of their commits, none collapsed. Unlike `Rows`, they can be read more than once.
+
+    `read` gives batches that have the columns asked for, as text, and then these:
+
+        kind       string  UPSERT; DELETE, which needs only the key, or the whole row where there is none;
+                           MOVED, an upsert of the row that the DELETE just before it took from another key; TRUNCATE
+        commit     int64   the same for events that became visible together
+        time       int64   of the commit, in microseconds since 1970; NULL if unknown
+        unchanged  string  NULL, or a JSON array of the columns whose value the source left out, since it stayed
+    """
+
+    read: Callable[[Sequence[Column]], Batches]
+    count: int
+    unchanged: frozenset[str] = frozenset()  # the columns that some event leaves out
+
+
 @dataclass(frozen=True)
 class Changes:
     """What a tracker found. Nothing is read until the rows are asked for, so `plan` and `verify` use it too."""
@@ -56,6 +77,10 @@ class Changes:
     share: float | None = None  # what part of the table `rows` is, where the tracker knows
     gap: bool = False  # the position no longer serves, so `rows` is a full read that nobody asked for
     warnings: tuple[Notice, ...] = ()
+    events: Events | None = None  # applied before `rows`
+    # Like `covers`, for keys that no filter can name in the target. Given the key's columns, it gives their values.
+    touched: Callable[[Sequence[Column]], Rows] | None = None
+    acknowledge: Callable[[], None] | None = None  # tells the source, once a sync has committed
 
     @property
     def is_full(self) -> bool:

@@ -15,6 +15,18 @@ def check_options(options: TableOptions) -> None:
             options.track not in (None, "cursor") and options.cursor,
             f"--track {options.track} does not use --cursor: leave one of them out",
         ),
+        (options.track == "flag" and not options.flag, "--track flag needs --flag, to name the column"),
+        (
+            options.flag and options.track not in (None, "flag"),
+            f"--track {options.track} does not use --flag: leave one of them out",
+        ),
+        (options.flag and options.cursor, "--flag and --cursor are two ways to find changes: choose one"),
+        (options.flag and options.query, "--query has no rows in which to set a --flag"),
+        (options.flag and options.mode == "replace", "--mode replace reads every row, so it cannot have a --flag"),
+        (
+            options.query and options.track in ("log", "changelog"),
+            f"--query is no table that a source records changes of, so it cannot have --track {options.track}",
+        ),
         (options.query and not options.into, "--query needs --into, to name the target table"),
         (options.query and options.track == "xmin", "--query has no xmin column, so it cannot have --track xmin"),
         (
@@ -38,7 +50,7 @@ def check_options(options: TableOptions) -> None:
             f"--mode replace keeps no old row, so it cannot have --deletes {options.deletes}",
         ),
         (
-            options.mode == "replace" and options.track in ("xmin", "checksum"),
+            options.mode == "replace" and options.track in ("xmin", "checksum", "log", "changelog"),
             f"--mode replace reads every row, so it cannot have --track {options.track}",
         ),
         (

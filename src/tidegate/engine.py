@@ -9,14 +9,14 @@ from dataclasses import asdict, dataclass, field, replace
 
 from tidegate import failpoints, trackers
 from tidegate.applying import apply
-from tidegate.changes import Changes, Counts
+from tidegate.changes import Changes
 from tidegate.errors import Error, Transient
 from tidegate.flow import Flow
 from tidegate.job import Job, begin
 from tidegate.modes import Landing
 from tidegate.progress import Progress
 from tidegate.reading import decide
-from tidegate.results import TableLoad, TableVerification
+from tidegate.results import Notice, TableLoad, TableVerification
 from tidegate.schema import TableName
 from tidegate.shaping import describe
 from tidegate.source import Snapshot, Source
@@ -50,7 +50,7 @@ def load(
     started = time.monotonic()
     with target.transaction() as transaction:
         store = StateWriter(transaction, state_schema)
-        jobs, reads, results = [], [], []
+        jobs, reads, results, receipts = [], [], [], []
         for task in tasks:
             with blaming(task.into):
                 transaction.lock(task.into)
@@ -85,12 +85,24 @@ def load(
                     )
                     for other in job.others:
                         store.forget(other)
-                    store.save(job.state, _details(landing, counts, task), changes.position, result, task.command)
+                    store.save(job.state, _details(source, landing, task), changes.position, result, task.command)
                     results.append(result)
+                    receipts.append(changes.acknowledge if task.command == "sync" else None)
                     started = time.monotonic()
         failpoints.reach("saved")
     failpoints.reach("committed")
-    return results
+    return list(map(_acknowledged, results, receipts))
+
+
+def _acknowledged(result: TableLoad, acknowledge: Callable[[], None] | None) -> TableLoad:
+    """The rows are committed, so a failure now fails nothing: the source only keeps them for the next run."""
+    try:
+        if acknowledge:
+            acknowledge()
+    except Error as error:
+        message = f"The load is complete, but the source could not be told so: {error}"
+        return replace(result, warnings=[*result.warnings, Notice("not_acknowledged", message)])
+    return result
 
 
 @contextmanager
@@ -108,7 +120,7 @@ def _size(snapshot: Snapshot, job: Job, changes: Changes) -> int | None:
     return size if size is None or changes.is_full else round(size * snapshot.share(job.flow.table, changes.rows))
 
 
-def _details(landing: Landing, counts: Counts, task: Task) -> Details:
+def _details(source: Source, landing: Landing, task: Task) -> Details:
     flow, job = landing.flow, landing.job
     details = Details(
         source=flow.origin,
@@ -125,7 +137,10 @@ def _details(landing: Landing, counts: Counts, task: Task) -> Details:
         inputs=tuple(column.saved for column in job.layout.inputs),
         has_rows=landing.target.exists(landing.table),
         load_id=job.load_id if job.layout.is_stamped else 0,
-        versions_issued=job.versions_issued + (counts.inserted + counts.updated if flow.mode == "scd2" else 0),
+        versions_issued=job.versions_issued + sum(landing.opened),
+        reader=flow.reader_name,
+        address=source.address(),
+        read_at=job.now.isoformat(),
     )
     if task.command == "sync" or not job.last:
         return details

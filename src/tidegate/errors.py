@@ -23,6 +23,11 @@ def mask(text: str) -> str:
     return _NAMED_PASSWORD.sub(r"\1***", _URL_PASSWORD.sub(r"\1***@", text))
 
 
+def without_password(url: str) -> str:
+    url = re.sub(r"(://[^:/@]*):(?:[^/]*|(?!\d+/).*)@", r"\1@", url)
+    return re.sub(r"(?<=[?&])[\w.]*password=[^&]*&?", "", url, flags=re.IGNORECASE).rstrip("?&")
+
+
 def did_you_mean(name: str, candidates: Iterable[str]) -> str:
     """A sentence that offers the nearest candidate, with a leading space; empty if none is near."""
     from difflib import get_close_matches

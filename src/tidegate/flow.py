@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from tidegate.cursors import Cursor
 from tidegate.filters import EVERYTHING, Filter
 from tidegate.options import TableOptions
+from tidegate.readers import Reader
 from tidegate.results import Notice
 from tidegate.schema import Table, TableName
 from tidegate.source import Fetch, Identity
@@ -33,6 +34,7 @@ class Flow:
     warnings: tuple[Notice, ...]
     selected: tuple[str, ...]  # the columns to read
     transform: Transform | None
+    reader: Reader
     fetch: Fetch | None = None
     sample: tuple[pa.RecordBatch, ...] = ()  # a few rows, to try a Python transform on
 
@@ -48,6 +50,15 @@ class Flow:
             options.where and fingerprint(options.where),
             self.transform.fingerprint if self.transform else None,
         )
+
+    @property
+    def reader_name(self) -> str:
+        return self.reader.name(self.origin)
+
+    @property
+    def keeps_states(self) -> bool:
+        """Whether the target wants every state of a row, and not only its last."""
+        return self.mode in ("scd2", "append")
 
     @property
     def is_keyed(self) -> bool:

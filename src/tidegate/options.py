@@ -187,7 +187,8 @@ class TableOptions(_Options):
 
     pipeline: str = _option(_text, "NAME", "The flow's name; a target table belongs to one pipeline.", "default")
     track: str | None = _choice(
-        ("auto", "cursor", "xmin", "checksum", "full"), "How changes are found (cursor if one is named, else auto)."
+        ("auto", "cursor", "xmin", "log", "changelog", "flag", "checksum", "full"),
+        "How changes are found (cursor if one is named, else auto).",
     )
     cursor: tuple[str, ...] = _option(
         _names, "COLUMNS", "A timestamp, date or rising number that marks changes; a,b is the greater of two.", ()
@@ -199,6 +200,7 @@ class TableOptions(_Options):
         "SPAN",
         "Re-read this much, for rows that arrive with an old stamp: 30s, 3h, 2d, or a number for a number cursor.",
     )
+    flag: str | None = _option(_text, "COLUMN", "A boolean column: rows where it is not true are loaded, then set.")
     key: tuple[str, ...] = _option(_names, "COLUMNS", "Columns that identify a row (the primary key).", ())
     mode: str | None = _choice(("merge", "append", "replace", "delete+insert", "scd2"), "How rows are applied (merge).")
     deletes: str | None = _choice(
@@ -265,6 +267,8 @@ class RunOptions(_Options):
     jobs: int = _option(_whole(1, 64), "N", "How many tables to work on at once.", 1)
     atomic: bool = _flag("Read all tables in one snapshot and commit them together.")
     verify: bool = _flag("Compare each table with the snapshot that it was loaded from.")
+    follow: bool = _flag("Keep going until stopped: a log streams, and other trackers poll.")
+    every: str | None = _option(_checked(duration), "SPAN", "With --follow, the time between two polls (1m).")
     primary: str | None = _option(_text, "URL", "The primary of a replica source, to list open transactions there.")
     state_schema: str | None = _option(_text, "SCHEMA", "Where the target keeps its state (its default schema).")
     retries: int = _option(_whole(0, 100), "N", "New attempts after a lost connection, deadlock or blocked lock.", 4)
@@ -286,7 +290,8 @@ class BackfillOptions(_Options):
 @dataclass(frozen=True)
 class ResetOptions(_Options):
     to: str | None = _option(_text, "VALUE", "Read from this cursor value on (without it: read everything).")
-    forget: bool = _flag("Retire the table: drop its state and its runs.")
+    forget: bool = _flag("Retire the table: drop its state and its runs, and free what the source keeps for it.")
+    source: str | None = _option(_text, "URL", "With --forget, the source, if reaching it takes a password.")
 
 
 def _some(*names: str) -> dict[str, Field[Any]]:

@@ -5,9 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from tidegate.results import Result, TableLoad
+
 
 class Progress:
     @contextmanager
     def table(self, name: str, size: Callable[[], int | None]) -> Iterator[Callable[[int], None]]:
         """Gives a function to call with each batch's number of rows. `size` costs a query, so it is optional."""
         yield lambda rows: None
+
+    def round(self, result: Result[TableLoad]) -> None:
+        """Called after each round of a sync that follows."""

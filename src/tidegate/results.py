@@ -76,6 +76,7 @@ class TableStatus(TableOutcome):
     watermark: str | None = None
     last_success: str | None = None
     last_failure: str | None = None
+    lag_seconds: float | None = None  # the copy has all that the source had committed this long ago
 
 
 T = TypeVar("T", bound=TableOutcome)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import random
 import threading
 from collections.abc import Callable, Sequence
@@ -12,6 +13,8 @@ from typing import Self, TypeVar
 from tidegate.backends import Access, Endpoint
 from tidegate.errors import Blocked, BusyError, Error, FileHeld, LoadError, Remedied, Transient, Unreachable
 from tidegate.options import RunOptions
+from tidegate.readers import Feeds, Reader
+from tidegate.source import Identity
 from tidegate.target import Target
 
 log = logging.getLogger("tidegate")
@@ -78,6 +81,7 @@ class Runner:
         self._held_files: set[str] = set()
         self.interrupted: BaseException | None = None
         self._stop = threading.Event()
+        self.feeds = Feeds()
         self.link = Link(self)
         self._links = [self.link]
 
@@ -85,9 +89,20 @@ class Runner:
         return self
 
     def __exit__(self, *problem: object) -> None:
+        self.feeds.close()
         for link in self._links:
             link.source.close()
             link.target.close()
+
+    def reader(self, pipeline: str) -> Reader:
+        """Known without creating a file that is missing."""
+        link = self.link
+        if self.target.is_file:
+            target = Identity(self.target.backend, os.path.realpath(self.target.address))
+        else:
+            target = self.attempt(link, lambda: link.target().identity())
+        schema = self.options.state_schema or link.target.default_schema
+        return Reader(pipeline, target, schema, follows=self.options.follow, feeds=self.feeds)
 
     def stop_if_asked(self) -> None:
         if self._stop.is_set():
@@ -155,6 +170,8 @@ class Runner:
         return [results[number] for number in range(len(items))]
 
     def _interrupt_all(self) -> None:
+        for feed in self.feeds.all():
+            feed.interrupt()
         for link in self._links:
             for end in (link.source, link.target):
                 if connection := end.open:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tidegate import trackers
 from tidegate.cursors import Cursor, joint_facts, make_cursor
 from tidegate.dialect import listed
 from tidegate.errors import Refusal, UsageError
 from tidegate.flow import Flow
 from tidegate.options import TableOptions
+from tidegate.readers import Reader
 from tidegate.results import Notice
 from tidegate.schema import TEXT, Table, TableName
 from tidegate.shaping import describe, may_drift, selected_columns
@@ -19,7 +21,7 @@ from tidegate.transforms import load_transform
 _SAMPLE_ROWS = 32
 
 
-def resolve(source: Source, name: TableName, options: TableOptions, state: State | None = None) -> Flow:
+def resolve(source: Source, name: TableName, options: TableOptions, reader: Reader, state: State | None = None) -> Flow:
     """`state` is needed only by a source that has to be told the watermark."""
     fetch = source.fetch(name, options, state)
     with source.snapshot() as look:
@@ -37,13 +39,13 @@ def resolve(source: Source, name: TableName, options: TableOptions, state: State
     cursor = _cursor(source, table, options, warnings)
     mode = _mode(table, options, key, warnings)
     deletes = _deletes(table, options, key, mode, warnings)
-    track, why = _choose_tracker(source, table, options, mode, key)
+    track, why = _choose_tracker(source, table, options, mode, key, reader)
     if fetch and track == "cursor" and deletes != "ignore":
         raise UsageError(
             f"With --cursor a function yields only some rows, so it cannot have --deletes {deletes}.",
             "conflicting_options",
         )
-    if track in ("cursor", "xmin") and options.where and may_drift(options.where):
+    if track in ("cursor", "xmin", "log", "changelog", "flag") and options.where and may_drift(options.where):
         message = "--where may come to pass a row that is not written, which only --track checksum would see."
         warnings.append(Notice("moving_filter", message))
     selected = selected_columns(table, options, key)
@@ -60,8 +62,10 @@ def resolve(source: Source, name: TableName, options: TableOptions, state: State
         tuple(warnings),
         selected,
         transform,
+        reader,
         fetch,
     )
+    trackers.check(source, flow)
     return _with_sample(source, flow) if transform and transform.function else flow
 
 
@@ -116,12 +120,13 @@ def _mode(table: Table, options: TableOptions, key: tuple[str, ...], warnings: l
 def _deletes(table: Table, options: TableOptions, key: tuple[str, ...], mode: str, warnings: list[Notice]) -> str:
     if options.deletes == "mark" and not key:
         raise UsageError("--deletes mark needs a --key, and the table has none.", "conflicting_options")
-    deletes = options.deletes or ("ignore" if mode == "append" or (options.cursor and mode != "replace") else "apply")
-    if options.cursor and mode not in ("append", "replace") and not options.deletes:
+    blind = "cursor" if options.cursor else "flag" if options.flag else None
+    deletes = options.deletes or ("ignore" if mode == "append" or (blind and mode != "replace") else "apply")
+    if blind and mode not in ("append", "replace") and not options.deletes:
         warnings.append(
             Notice(
                 "deletes_ignored",
-                "A cursor cannot see deletes. Add --deletes apply to follow them, or --deletes ignore to"
+                f"A {blind} cannot see deletes. Add --deletes apply to follow them, or --deletes ignore to"
                 " say that they do not matter.",
             )
         )
@@ -153,7 +158,7 @@ def _refuse_keyless_cursor(table: Table, options: TableOptions) -> None:
 
 
 def _choose_tracker(
-    source: Source, table: Table, options: TableOptions, mode: str, key: tuple[str, ...]
+    source: Source, table: Table, options: TableOptions, mode: str, key: tuple[str, ...], reader: Reader
 ) -> tuple[str, str]:
     if mode == "replace":
         return "full", "mode replace reads every row"
@@ -166,10 +171,18 @@ def _choose_tracker(
         )
     if options.track not in (None, "auto"):
         return str(options.track), f"{options.track}, as asked"
-    if not table.has_row_versions:
-        return "checksum", "checksum, since the source does not say which rows were written"
+    if options.flag:
+        return "flag", f"flag {options.flag}"
     if options.where and may_drift(options.where):
         return "checksum", "checksum, since --where may come to pass a row that is not written"
+    if not (table.is_view or table.hides_rows):
+        keyed = replace(table, keys=(key,) if key else ())
+        if trackers.is_ready("log", source, keyed, reader):
+            return "log", "log, since this target has a slot in the source"
+        if trackers.is_ready("changelog", source, keyed, reader):
+            return "changelog", "changelog, since the source keeps one"
+    if not table.has_row_versions:
+        return "checksum", "checksum, since the source does not say which rows were written"
     if not key or not table.keys_hold or not any(set(unique) <= set(key) for unique in table.keys):
         return "checksum", "checksum, since no unique key ties a written row to its old copy"
     if table.hides_rows:

@@ -7,7 +7,9 @@ from collections.abc import Callable, Generator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast
 
 from tidegate.changes import Batches, Chunk, Position, Rows
 from tidegate.dialect import Dialect, quote
@@ -180,6 +182,18 @@ class Snapshot(ABC):
         return {int(number): (count, int(value)) for number, count, value in found if count}
 
 
+class Ability:
+    """Something that only some databases can do, such as keeping a log.
+
+    A backend has it if its folder has a module of this name, whose `offer` takes the source and returns it.
+    """
+
+    module: ClassVar[str]
+
+
+A = TypeVar("A", bound=Ability)
+
+
 class Source(ABC):
     """One connection to a database, used by one thread at a time."""
 
@@ -193,6 +207,18 @@ class Source(ABC):
 
     def fetch(self, table: TableName, options: TableOptions, state: State | None) -> Fetch | None:
         """Make the table describable, where the source is no database. `state` is a moment old, and unlocked."""
+        return None
+
+    def offers(self, ability: type[A]) -> A | None:
+        """Made when first asked for, and kept as long as the connection."""
+        known = vars(self).setdefault("_abilities", {})
+        if ability not in known:
+            name = f"{import_module(type(self).__module__).__package__}.{ability.module}"
+            known[ability] = import_module(name).offer(self) if find_spec(name) else None
+        return cast(A | None, known[ability])
+
+    def address(self) -> str | None:
+        """How to reach this database again. It is stored, so it holds no password."""
         return None
 
     def started(self) -> object:

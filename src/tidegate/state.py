@@ -17,7 +17,7 @@ from tidegate.schema import BIGINT, INSTANT, OWN_PREFIX, TEXT, Column, TableName
 from tidegate.source import Identity, Snapshot
 from tidegate.target import Index, Transaction
 
-FORMAT = 1
+FORMAT = 2  # 2 added the fields of `Details` that have defaults
 RUNS_KEPT = 1000  # of each table
 
 _WHOSE = {"pipeline": TEXT, "table_schema": TEXT, "table_name": TEXT}
@@ -86,6 +86,9 @@ class Details:
     inputs: tuple[LoadedColumn, ...]  # of the transform, if there is one
     load_id: int  # the last one stamped; 0 if none was
     versions_issued: int
+    reader: str | None = None  # the name by which the source knows this pipeline and target
+    address: str | None = None  # of the source, where it keeps changes under that name
+    read_at: str | None = None  # the copy has all that the source had committed by then
 
     def dump(self) -> str:
         lists = {

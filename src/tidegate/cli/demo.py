@@ -77,7 +77,7 @@ def _open_shop(shop: sqlite3.Connection) -> None:
     shop.commit()
 
 
-def demo(keep: str | None, execute: Callable[[argparse.Namespace], Result[Any]]) -> None:
+def demo(keep: str | None, execute: Callable[[argparse.Namespace], Result[Any] | None]) -> None:
     with _folder(keep), closing(sqlite3.connect("shop.db")) as shop:
         _open_shop(shop)
         print(f"shop.db is a SQLite shop with {_ORDERS:,} orders. Its copy will be warehouse.duckdb.")
@@ -87,7 +87,8 @@ def demo(keep: str | None, execute: Callable[[argparse.Namespace], Result[Any]])
                 print(f"sqlite> {statement};")
             shop.executescript(change)
             print(f"$ tidegate {command}", flush=True)
-            output.print_result(execute(arguments.parse(shlex.split(command))))
+            if result := execute(arguments.parse(shlex.split(command))):
+                output.print_result(result)
         print(f"\n{len(_STEPS) + 1}. The state lives in the target, and commits with the rows.\nduckdb> {_STATE};")
         with closing(endpoint("warehouse.duckdb").connect("read", RunOptions())) as target, target.snapshot() as look:
             output.print_table(["pipeline", "table_name", "status", "watermark"], look.query(_STATE))

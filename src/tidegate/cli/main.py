@@ -12,6 +12,7 @@ import os
 import signal
 import sys
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NoReturn
 
 from tidegate.call import Call
@@ -19,22 +20,47 @@ from tidegate.cli import arguments, output
 from tidegate.errors import Error, mask
 from tidegate.options import ACCEPTED
 from tidegate.progress import Progress
-from tidegate.results import Result
+from tidegate.results import Result, TableLoad
 
 _INTERRUPTED = "Interrupted. What had not been committed was rolled back; run again to carry on."
 
 
-def execute(given: argparse.Namespace) -> Result[Any]:
+class _Rounds(Progress):
+    """Prints each round of `--follow`. A warning is printed only when it is new."""
+
+    def __init__(self, as_json: bool) -> None:
+        self._as_json = as_json
+        self._said: set[tuple[str, str]] = set()
+        self.printed: Result[TableLoad] | None = None
+
+    def round(self, result: Result[TableLoad]) -> None:
+        if self._as_json:
+            print(json.dumps(result.to_dict()), flush=True)
+        else:
+            (output.print_round if self.printed else output.print_result)(result)
+        news = [
+            replace(table, warnings=[one for one in table.warnings if (table.table, one.code) not in self._said])
+            for table in result.tables
+        ]
+        output.print_problems(replace(result, tables=news))
+        self._said |= {(table.table, one.code) for table in result.tables for one in table.warnings}
+        self.printed = result
+
+
+def execute(given: argparse.Namespace) -> Result[Any] | None:
+    """None where the result was printed round by round."""
     name = given.command
     function = getattr(importlib.import_module(f"tidegate.commands.{'status' if name == 'reset' else name}"), name)
     options = {option: getattr(given, option) for option in (*ACCEPTED[name], "config")}
-    progress = Progress()
+    rounds = _Rounds(given.json)
+    progress: Progress = rounds
     if sys.stderr.isatty() and not given.verbose:
         from tidegate.cli.bar import Bars
 
         progress = Bars()
+        progress.round = rounds.round  # type: ignore[method-assign]
     result: Result[Any] = function(Call(getattr(given, "source", None), given.target, given.tables, options), progress)
-    return result
+    return None if rounds.printed else result
 
 
 def _set_up(given: argparse.Namespace) -> None:
@@ -77,7 +103,7 @@ def _run(words: list[str]) -> tuple[Result[Any] | None, int]:
             _set_up(given)
             return None, 0
         result = execute(given)
-        return result, 0 if result.status == "ok" else 3
+        return result, 0 if result is None or result.status == "ok" else 3
     except KeyboardInterrupt as stop:
         tables = stop.result.tables if hasattr(stop, "result") else []
         return Result(tables, "failed", _INTERRUPTED, "interrupted"), 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +15,7 @@ _COLUMNS: dict[type[TableOutcome], tuple[str, ...]] = {
     TableLoad: ("table", "status", "track", "load", "read", "inserted", "updated", "deleted", "watermark", "seconds"),
     TablePlan: ("table", "track", "mode", "load", "changed", "reason"),
     TableVerification: ("table", "status", "source_rows", "target_rows", "missing", "extra", "different", "pending"),
-    TableStatus: ("pipeline", "table", "status", "watermark", "last_success", "last_failure"),
+    TableStatus: ("pipeline", "table", "status", "watermark", "lag_seconds", "last_success", "last_failure"),
 }
 
 
@@ -75,6 +76,15 @@ def print_result(result: Result[Any]) -> None:
     if checks:
         print()
         _print_tables(checks)
+
+
+def print_round(result: Result[TableLoad]) -> None:
+    """A line for each table that a round of `--follow` changed."""
+    for table in result.tables:
+        if table.inserted or table.updated or table.deleted or table.schema_changes:
+            counts = f"{table.inserted:,} inserted, {table.updated:,} updated, {table.deleted:,} deleted"
+            said = "; ".join([counts, *_details(table)])
+            print(printable(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {table.table}: {said}"), flush=True)
 
 
 def print_problems(result: Result[Any]) -> None:

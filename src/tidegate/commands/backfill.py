@@ -39,7 +39,7 @@ def backfill(call: Call, progress: Progress) -> Result[TableLoad]:
     if not wanted or span.from_ is None or span.to is None:
         raise UsageError("backfill needs -t, --from and --to.", "bad_option")
     with Runner(pipeline.source, pipeline.target, "write", run) as runner:
-        requests = [repeat_request(state, pipeline) for state in pick_loaded(runner, wanted, pipeline.name)]
+        requests = [repeat_request(runner, state, pipeline) for state in pick_loaded(runner, wanted, pipeline.name)]
         jobs = min(run.jobs, runner.link.target().writers)
         loaded = runner.each(requests, partial(_load, runner, span, progress), jobs)
     return conclude(loaded, runner.interrupted)

@@ -47,7 +47,7 @@ def entries_of(pipeline: Pipeline) -> list[Entry]:
     return [Entry(pattern.text, pattern, options) for pattern in wanted or patterns("*")]
 
 
-def find_tables(runner: Runner, pipeline: Pipeline, entries: Sequence[Entry]) -> list[Found]:
+def find_tables(runner: Runner, pipeline: Pipeline, entries: Sequence[Entry], *, consumes: bool) -> list[Found]:
     """Looks at the source, and at the target only to name tables; a missing target file is not created."""
     link = runner.link
     listed = runner.attempt(link, lambda: link.source().tables())
@@ -75,7 +75,9 @@ def find_tables(runner: Runner, pipeline: Pipeline, entries: Sequence[Entry]) ->
     for entry, name, problem in picked:
         into = target_name(name, default, entry.options, link.target.default_schema)
         state = next((one for one in states if (one.pipeline, one.table) == (entry.options.pipeline, into)), None)
-        request = Request(name, into, entry.options, state)
+        request = Request(
+            name, into, entry.options, replace(runner.reader(entry.options.pipeline), consumes=consumes), state
+        )
         try:
             found.append(Found(request, problem or runner.attempt(link, lambda: request.resolve(link.source()))))  # noqa: B023
         except Error as error:

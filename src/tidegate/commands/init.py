@@ -7,7 +7,7 @@ import os
 import re
 
 from tidegate.backends import Endpoint, endpoint
-from tidegate.errors import UsageError
+from tidegate.errors import UsageError, without_password
 from tidegate.options import RunOptions
 from tidegate.pipeline import FILE_NAME
 from tidegate.runner import Runner
@@ -68,8 +68,7 @@ def _scalar(text: str) -> str:
 
 def _address(place: Endpoint, path: str) -> str:
     if not place.is_file:
-        url = re.sub(r"(://[^:/@]*):(?:[^/]*|(?!\d+/).*)@", r"\1@", place.address)
-        return _scalar(re.sub(r"(?<=[?&])\w*password=[^&]*&?", "", url, flags=re.IGNORECASE).rstrip("?&"))
+        return _scalar(without_password(place.address))
     file = (
         place.address if os.path.isabs(place.address) else os.path.relpath(place.address, os.path.dirname(path) or ".")
     )

@@ -53,7 +53,7 @@ def pick_loaded(runner: Runner, wanted: Sequence[Pattern], pipeline: object) -> 
     return states
 
 
-def repeat_request(state: State, pipeline: Pipeline) -> Request:
+def repeat_request(runner: Runner, state: State, pipeline: Pipeline) -> Request:
     """The table's last `sync` again, with what is given now on top."""
     assert state.details
     table, stored = state.details.source_table, dict(state.details.options)
@@ -90,6 +90,7 @@ def repeat_request(state: State, pipeline: Pipeline) -> Request:
         table,
         state.table,
         replace(options, folder=pipeline.folder),
+        runner.reader(state.pipeline),
         replace(state, position=None),
         partial(_task, state.details),
     )

@@ -14,6 +14,7 @@ from tidegate.errors import BusyError, Error, FetchAll, FileHeld, LoadError, Ref
 from tidegate.flow import Flow
 from tidegate.options import TableOptions
 from tidegate.progress import Progress
+from tidegate.readers import Reader
 from tidegate.results import TableLoad
 from tidegate.runner import Link, Runner
 from tidegate.schema import TableName
@@ -33,11 +34,12 @@ class Request:
     table: TableName
     into: TableName
     options: TableOptions
+    reader: Reader
     state: State | None = None  # for a source that must be told the watermark
     task: Callable[[Flow, TableName], engine.Task] = engine.Task
 
     def resolve(self, source: Source) -> Flow:
-        return resolve(source, self.table, self.options, self.state)
+        return resolve(source, self.table, self.options, self.reader, self.state)
 
 
 def state_schema(runner: Runner, target: Target) -> str:

@@ -29,7 +29,7 @@ def plan(call: Call, progress: Progress) -> Result[TablePlan]:
         pipeline.target.or_stand_in() as destination,
         Runner(pipeline.source, destination, "read" if destination.exists else "write", run) as runner,
     ):
-        found = find_tables(runner, pipeline, entries)
+        found = find_tables(runner, pipeline, entries, consumes=False)
         found = runner.attempt(runner.link, lambda: check_names(runner, found))
         outcomes = runner.each(found, partial(_outcome, runner), run.jobs)
     return conclude(outcomes, runner.interrupted)

@@ -33,7 +33,7 @@ def sync(call: Call, progress: Progress) -> Result[TableLoad]:
         link = runner.link
         try:
             runner.source.require()
-            found = find_tables(runner, pipeline, entries)
+            found = find_tables(runner, pipeline, entries, consumes=True)
         except Error as error:
             _record_source_failure(runner, pipeline.wanted, entries, error)
             raise
@@ -110,6 +110,10 @@ def _record_source_failure(runner: Runner, wanted: Sequence[Pattern], entries: S
                 is_wanted = not wanted or any(pattern.matches(table, table.schema) for pattern in wanted)
                 if is_named and is_wanted and state.pipeline == options.pipeline:
                     record_failure(
-                        runner, runner.link, Request(table, state.table, options), target.default_schema, error
+                        runner,
+                        runner.link,
+                        Request(table, state.table, options, runner.reader(state.pipeline)),
+                        target.default_schema,
+                        error,
                     )
                     break

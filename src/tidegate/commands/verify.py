@@ -41,7 +41,7 @@ def verify(call: Call, progress: Progress) -> Result[TableVerification]:
         origin = runner.attempt(runner.link, lambda: runner.link.source().identity())
         if not pipeline.wanted:  # a warehouse may have other sources too
             states = [state for state in states if state.details and state.details.source.is_same(origin)] or states
-        requests = [repeat_request(state, pipeline) for state in states]
+        requests = [repeat_request(runner, state, pipeline) for state in states]
         work = partial(_repair if repairs else _check, runner, progress)
         outcomes = runner.each(requests, work, min(run.jobs, runner.link.target().writers) if repairs else run.jobs)
     return conclude(outcomes, runner.interrupted)

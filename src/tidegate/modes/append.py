@@ -56,14 +56,7 @@ class Append:
     def _near(self, stage: str) -> str:
         """The target rows that could equal a staged one, found by the index if there is one."""
         names = self._landing.flow.index.columns
-        if not names:
-            return "1 = 1"
-        self._target.prepare_lookup(stage, names)
-        match = self._landing.matching(stage, names)
-        if match == " AND ".join(self._target.dialect.equal(f"t.{quote(name)}", f"s.{quote(name)}") for name in names):
-            columns = ", ".join(map(quote, names))
-            return f"({columns}) IN (SELECT {columns} FROM {stage})"
-        return f"EXISTS (SELECT 1 FROM {self._landing.inner(stage)} AS s WHERE {match})"
+        return self._landing.among(stage, names) if names else "1 = 1"
 
     def _fill_added_columns(self, stage: str) -> int:
         """Give old rows the values of a new column, or each would look like a new version of itself."""

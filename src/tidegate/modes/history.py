@@ -64,9 +64,14 @@ class History(Merge):
         return Counts(inserted=opened - closed, updated=closed + overwritten)
 
     def _open(self, stage: str, condition: str, start: str) -> int:
-        number = f"{self._landing.job.versions_issued} + row_number() OVER ()"
-        own = {self._own.version_key: number, self._own.valid_from: start, self._own.is_current: "true"}
-        return self._landing.insert(f"{stage} AS s", condition, own)
+        own = {self._own.valid_from: start, self._own.is_current: "true"}
+        return self._add_versions(f"{stage} AS s", condition, own)
+
+    def _add_versions(self, source: str, condition: str, own: dict[str, str], order: str = "") -> int:
+        landing = self._landing
+        number = f"{landing.job.versions_issued + sum(landing.opened)} + row_number() OVER ({order})"
+        landing.opened.append(landing.insert(source, condition, {self._own.version_key: number, **own}))
+        return landing.opened[-1]
 
     def _remove(self, absent: str) -> int:
         now = self._landing.now

@@ -6,7 +6,7 @@ In every statement the table is `t` and the stage is `s`.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tidegate.dialect import listed, quote
 from tidegate.filters import Filter
@@ -22,6 +22,7 @@ class Landing:
     target: Transaction
     table: Table
     job: Job
+    opened: list[int] = field(default_factory=list)  # how many versions each statement has added
 
     @property
     def flow(self) -> Flow:
@@ -59,6 +60,14 @@ class Landing:
             has_null = self.flow.table.column(name).nullable and self.any_row(stage, f"{column} IS NULL")
             tests.append((dialect.equal_or_null if has_null else dialect.equal)(f"t.{column}", f"s.{column}"))
         return " AND ".join(tests)
+
+    def among(self, stage: str, names: Sequence[str]) -> str:
+        """`t` agrees on these columns with some staged row, in a form that an index on them serves."""
+        self.target.prepare_lookup(stage, names)
+        match = self.matching(stage, names)
+        if match == " AND ".join(self.target.dialect.equal(f"t.{quote(name)}", f"s.{quote(name)}") for name in names):
+            return f"({listed(names)}) IN (SELECT {listed(names)} FROM {stage})"
+        return f"EXISTS (SELECT 1 FROM {self.inner(stage)} AS s WHERE {match})"
 
     @property
     def now(self) -> str:

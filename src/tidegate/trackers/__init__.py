@@ -1,24 +1,64 @@
-"""Ways of finding changes.
+"""Ways of finding changes. Each is a module here, imported when it is used.
 
-A tracker is a function that takes its mark and returns the function that reads. The mark must be taken before the
-snapshot opens: a commit in between is then read twice, where in the other order it would be lost for ever.
+Its `mark` takes the mark and returns the function that reads. The mark must be taken before the snapshot opens: a
+commit in between is then read twice, where in the other order it would be lost for ever.
+
+A tracker that needs something of the source may also have:
+
+    check(source, flow)             raises unless it can work, before anything is written
+    is_ready(source, table, reader) whether `auto` should take it
+    release(source, name, state, remaining)
+                                    gives up what the source keeps under the reader's name for a table that no longer
+                                    needs it; `remaining` are the states that still use this tracker under that name
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from typing import Any
 
 from tidegate.changes import Changes
+from tidegate.flow import Flow
 from tidegate.job import Job
+from tidegate.readers import Reader
+from tidegate.schema import Table
 from tidegate.source import Snapshot, Source
-from tidegate.trackers import checksum, cursor, full, function, xmin
+from tidegate.state import State
 
 Read = Callable[[Snapshot], Changes]
-Tracker = Callable[[Source, Job], Read]
 
-_TRACKERS: dict[str, Tracker] = {"cursor": cursor.mark, "xmin": xmin.mark, "checksum": checksum.mark, "full": full.mark}
+
+def _part(track: str, name: str) -> Any:
+    return getattr(import_module(f"{__name__}.{track}"), name, None)
 
 
 def mark(source: Source, job: Job) -> Read:
-    function.require_fresh(job)
-    return (function.mark if job.flow.fetch and job.flow.track == "cursor" else _TRACKERS[job.flow.track])(source, job)
+    if job.flow.fetch:
+        _part("function", "require_fresh")(job)
+    read: Read = _part("function" if job.flow.fetch and job.flow.track == "cursor" else job.flow.track, "mark")(
+        source, job
+    )
+    return read
+
+
+def check(source: Source, flow: Flow) -> None:
+    if checker := _part(flow.track, "check"):
+        checker(source, flow)
+
+
+def is_ready(track: str, source: Source, table: Table, reader: Reader) -> bool:
+    return bool(_part(track, "is_ready")(source, table, reader))
+
+
+def holds_back(state: State) -> bool:
+    """Whether the source keeps changes for this table."""
+    return bool(state.details and state.details.reader and _part(state.details.track, "release"))
+
+
+def release(source: Source, state: State, states: Sequence[State]) -> None:
+    """`state` is how the table was loaded before, and `states` are all that the target has now."""
+    assert state.details
+    track, name = state.details.track, state.details.reader
+    remaining = [one for one in states if one.details and (one.details.track, one.details.reader) == (track, name)]
+    _part(track, "release")(source, name, state, remaining)

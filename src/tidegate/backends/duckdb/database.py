@@ -38,14 +38,14 @@ class DuckDB(Target):
             time.sleep(0.5)  # another run may be making it just now
             if _is_unfinished(self._path):
                 Path(self._path).unlink(missing_ok=True)
-        self._connection = Connection(self._path, access)
-        self.dialect = DuckDBDialect(self._connection.query("SELECT current_database()")[0][0])
+        self.connection = Connection(self._path, access)
+        self.dialect = DuckDBDialect(self.connection.query("SELECT current_database()")[0][0])
 
     def identity(self) -> Identity:
         return Identity(self.dialect.title, self._path)
 
     def tables(self) -> list[Listed]:
-        found = self._connection.query(
+        found = self.connection.query(
             "SELECT table_schema, table_name, table_type = 'VIEW' FROM information_schema.tables"
             " WHERE table_catalog = current_database() ORDER BY ALL"
         )
@@ -61,9 +61,9 @@ class DuckDB(Target):
                 raise BusyError("Another run is loading this table. Try again when it has ended.")
             held.append(wanted)
 
-        session = DuckDBSession(self._connection, self.dialect, lock)
+        session = DuckDBSession(self.connection, self.dialect, lock)
         try:
-            with self._connection.transaction():
+            with self.connection.transaction():
                 yield session
                 for name in session.temporaries:
                     session.execute(f"DROP TABLE {name}")
@@ -78,14 +78,14 @@ class DuckDB(Target):
         return CursorFacts(column.type.kind)
 
     def open_transactions(self) -> OpenTransactions:
-        if self._connection.shared:
+        if self.connection.shared:
             return OpenTransactions(
                 unknown="this process has the file open elsewhere, and DuckDB lists no transactions"
             )
         return OpenTransactions()
 
     def interrupt(self) -> None:
-        self._connection.interrupt()
+        self.connection.interrupt()
 
     def close(self) -> None:
-        self._connection.close()
+        self.connection.close()

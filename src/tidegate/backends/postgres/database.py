@@ -13,7 +13,7 @@ from tidegate.backends.postgres.connection import Connection
 from tidegate.backends.postgres.dialect import PostgresDialect
 from tidegate.backends.postgres.session import PostgresSession
 from tidegate.changes import Position
-from tidegate.errors import LoadError, Transient, UsageError
+from tidegate.errors import LoadError, Transient, UsageError, without_password
 from tidegate.options import RunOptions, duration
 from tidegate.schema import Column, Listed, Table
 from tidegate.source import CursorFacts, Identity, OpenTransactions, Snapshot, VersionMark
@@ -31,14 +31,14 @@ class Postgres(Target):
     stamps_early = True
 
     def __init__(self, url: str, access: Access, options: RunOptions) -> None:
-        self._options = options
+        self.url, self._options = url, options
         self._offers_versions: bool | None = None
-        self._timeout = max(duration(options.timeout).total_seconds(), 0.1)
-        self._connection = Connection(url, self._timeout)
+        self.timeout = max(duration(options.timeout).total_seconds(), 0.1)
+        self.connection = Connection(url, self.timeout)
         try:
-            if self._connection.driver.info.server_version < 130000:
+            if self.connection.driver.info.server_version < 130000:
                 raise LoadError("tidegate needs PostgreSQL 13 or later.", "old_server")
-            self._name, schema = self._connection.query("SELECT current_database(), current_schema()")[0]
+            self._name, schema = self.connection.query("SELECT current_database(), current_schema()")[0]
         except BaseException:
             self.close()
             raise
@@ -46,17 +46,20 @@ class Postgres(Target):
 
     @cached_property
     def _system(self) -> str | None:
-        found = self._connection.query_if_allowed("SELECT system_identifier::text FROM pg_control_system()")
+        found = self.connection.query_if_allowed("SELECT system_identifier::text FROM pg_control_system()")
         return found[0][0] if found else None
 
     def identity(self) -> Identity:
         return Identity(self.dialect.title, self._name, self._system)
 
+    def address(self) -> str:
+        return without_password(self.url)
+
     def started(self) -> object:
-        return self._connection.query_if_allowed("SELECT extract(epoch FROM pg_postmaster_start_time())")
+        return self.connection.query_if_allowed("SELECT extract(epoch FROM pg_postmaster_start_time())")
 
     def tables(self) -> list[Listed]:
-        return catalog.tables(self._connection)
+        return catalog.tables(self.connection)
 
     @contextmanager
     def snapshot(self, tables: Sequence[Table] = ()) -> Iterator[Snapshot]:
@@ -64,19 +67,19 @@ class Postgres(Target):
         lockable = [table for table in tables if table.has_row_versions and not table.is_view]
         names = ", ".join(self.dialect.table(table.name) for table in lockable)
         lock = f"LOCK TABLE {names} IN ACCESS SHARE MODE; " if lockable else ""
-        with self._connection.transaction("ISOLATION LEVEL REPEATABLE READ READ ONLY", lock):
+        with self.connection.transaction("ISOLATION LEVEL REPEATABLE READ READ ONLY", lock):
             if len(lockable) < len(tables):
                 self._check_unrewritten([table for table in tables if table not in lockable])
-            yield PostgresSession(self._connection)
+            yield PostgresSession(self.connection)
 
     def _check_unrewritten(self, tables: Sequence[Table]) -> None:
         """For what LOCK cannot take, such as a view whose owner's tables we may not read: a query locks them."""
         probes = "".join(f"SELECT FROM {self.dialect.relation(table)} AS t LIMIT 0; " for table in tables)
-        self._connection.execute(probes)
+        self.connection.execute(probes)
         family = ", ".join(catalog.oid_of(table) for table in tables)
-        if any(table.query for table in tables) and self._connection.query(_MAY_LIST_LOCKS)[0][0]:
+        if any(table.query for table in tables) and self.connection.query(_MAY_LIST_LOCKS)[0][0]:
             family = "SELECT relation FROM pg_locks WHERE pid = pg_backend_pid()"
-        if self._connection.query(
+        if self.connection.query(
             f"""WITH RECURSIVE read(oid) AS (
                   SELECT oid FROM pg_class WHERE oid IN ({family})
                   UNION SELECT below FROM read JOIN (
@@ -99,25 +102,25 @@ class Postgres(Target):
             "SELECT set_config('client_connection_check_interval', '1s', true)"
             " WHERE current_setting('server_version_num')::int >= 140000 AND version() ~ 'linux'"
         )
-        with self._connection.transaction(
+        with self.connection.transaction(
             "ISOLATION LEVEL READ COMMITTED",
             f"{_MERGING}; {durable}; {watchful}; ",
         ):
-            yield PostgresSession(self._connection)
+            yield PostgresSession(self.connection)
 
     def cursor_facts(self, table: Table, column: Column) -> CursorFacts:
-        return catalog.cursor_facts(self._connection, table, column)
+        return catalog.cursor_facts(self.connection, table, column)
 
     def clock(self) -> datetime:
-        now, offset = self._connection.query("SELECT extract(epoch FROM now()), extract(timezone FROM now())")[0]
+        now, offset = self.connection.query("SELECT extract(epoch FROM now()), extract(timezone FROM now())")[0]
         return datetime.fromtimestamp(float(now), timezone(timedelta(seconds=int(offset))))
 
     def _on_standby(self) -> bool:
-        return bool(self._connection.query("SELECT pg_is_in_recovery()")[0][0])
+        return bool(self.connection.query("SELECT pg_is_in_recovery()")[0][0])
 
     def open_transactions(self) -> OpenTransactions:
         if not self._on_standby():
-            return activity.open_transactions(self._connection)
+            return activity.open_transactions(self.connection)
         if self._options.primary is None:
             return OpenTransactions(unknown="a replica cannot list the primary's open transactions (--primary can)")
         address = endpoint(self._options.primary)
@@ -126,21 +129,21 @@ class Postgres(Target):
         with closing(Postgres(address.address, "read", self._options)) as primary:
             if primary._on_standby() or not primary.identity().is_same(self.identity()):
                 raise UsageError(f"--primary: {address} is not the primary of this source.", "bad_option")
-            listed = activity.open_transactions(primary._connection)
-            if activity.wait_for_replay(self._connection, primary._connection, self._timeout):
+            listed = activity.open_transactions(primary.connection)
+            if activity.wait_for_replay(self.connection, primary.connection, self.timeout):
                 return listed
         return OpenTransactions(unknown=f"the replica did not catch up with its primary in {self._options.timeout}")
 
     def offers_versions(self) -> bool:
         if self._offers_versions is None:
-            self._offers_versions = activity.may_ask(self._connection)
+            self._offers_versions = activity.may_ask(self.connection)
         return self._offers_versions
 
     def mark_versions(self, table: Table, previous: Position | None) -> VersionMark:
-        return activity.mark_versions(self._connection, table, previous, self._on_standby())
+        return activity.mark_versions(self.connection, table, previous, self._on_standby())
 
     def interrupt(self) -> None:
-        self._connection.interrupt()
+        self.connection.interrupt()
 
     def close(self) -> None:
-        self._connection.close()
+        self.connection.close()

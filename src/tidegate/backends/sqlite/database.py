@@ -29,14 +29,17 @@ class SQLite(Target):
 
     def __init__(self, path: str, access: Access, options: RunOptions) -> None:
         self._path = os.path.realpath(path)
-        self._connection = Connection(self._path, access)
+        self.connection = Connection(self._path, access)
 
     def identity(self) -> Identity:
         return Identity(self.dialect.title, self._path)
 
+    def address(self) -> str:
+        return f"sqlite:///{self._path}"
+
     def tables(self) -> list[Listed]:
         # A virtual table (an index for full-text search, say) and its shadow tables are loaded only when named.
-        found = self._connection.query(
+        found = self.connection.query(
             """WITH virtuals AS (SELECT name FROM sqlite_master WHERE type = 'table' AND rootpage = 0)
                SELECT name, type = 'view' OR name IN virtuals OR EXISTS (
                  SELECT 1 FROM virtuals WHERE m.name LIKE virtuals.name || '_%' AND m.sql LIKE 'CREATE TABLE ''%')
@@ -46,13 +49,13 @@ class SQLite(Target):
 
     @contextmanager
     def snapshot(self, tables: Sequence[Table] = ()) -> Iterator[Snapshot]:
-        with self._connection.transaction("DEFERRED"):
-            yield SQLiteSession(self._connection)
+        with self.connection.transaction("DEFERRED"):
+            yield SQLiteSession(self.connection)
 
     @contextmanager
     def transaction(self) -> Iterator[Transaction]:
-        session = SQLiteSession(self._connection)
-        with self._connection.transaction("IMMEDIATE"):
+        session = SQLiteSession(self.connection)
+        with self.connection.transaction("IMMEDIATE"):
             yield session
             for name in session.temporaries:
                 session.execute(f"DROP TABLE temp.{name}")
@@ -61,7 +64,7 @@ class SQLite(Target):
         kind, name = column.type.kind, self.dialect.text(table.name.name)
         if kind is Kind.TEXT or kind in MOMENTS:
             # Text that is no stamp is never skipped, unless it sorts below the stamps: so the lowest is checked.
-            ((lowest,),) = self._connection.query(
+            ((lowest,),) = self.connection.query(
                 f"SELECT min({quote(column.name)}) FROM {self.dialect.relation(table)}"
             )
             if lowest is not None and (functions.instant(lowest) == functions.NEVER or lowest[4] != "-"):
@@ -72,7 +75,7 @@ class SQLite(Target):
                 )
             kind = kind if kind is Kind.DATE else values.likely_type(INSTANT, lowest).kind
         definitions: dict[str, str] = dict(
-            self._connection.query(
+            self.connection.query(
                 f"SELECT type, group_concat(sql, ';') FROM sqlite_master WHERE tbl_name = {name} GROUP BY 1"
             )
         )
@@ -86,7 +89,7 @@ class SQLite(Target):
 
     def interrupt(self) -> None:
         with suppress(ProgrammingError):
-            self._connection.driver.interrupt()
+            self.connection.driver.interrupt()
 
     def close(self) -> None:
-        self._connection.driver.close()
+        self.connection.driver.close()

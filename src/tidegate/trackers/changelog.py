@@ -1,0 +1,2 @@
+def is_ready(source: object, table: object, reader: object) -> bool:
+    return False
