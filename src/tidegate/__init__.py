@@ -16,23 +16,41 @@ from typing import Any
 from tidegate.call import Call as _Call
 from tidegate.errors import BusyError, Error, LoadError, UsageError
 from tidegate.progress import Progress as _Progress
-from tidegate.results import Notice, Result, SchemaChange, TableLoad, TablePlan, TableStatus, TableVerification
+from tidegate.results import (
+    Examination,
+    Finding,
+    Notice,
+    Result,
+    SchemaChange,
+    TableExamination,
+    TableLoad,
+    TablePlan,
+    TablePreparation,
+    TableStatus,
+    TableVerification,
+)
 
 __version__ = "0.1.0"
 __all__ = [
     "BusyError",
     "Error",
+    "Examination",
+    "Finding",
     "LoadError",
     "Notice",
     "Result",
     "SchemaChange",
+    "TableExamination",
     "TableLoad",
     "TablePlan",
+    "TablePreparation",
     "TableStatus",
     "TableVerification",
     "UsageError",
     "backfill",
+    "doctor",
     "plan",
+    "prepare",
     "reset",
     "status",
     "sync",
@@ -100,3 +118,17 @@ def reset(target: _Address = None, tables: _Tables = None, **options: Any) -> Re
     from tidegate.commands.status import reset
 
     return reset(_Call(None, target, tables, options), _Progress())
+
+
+def prepare(source: _Address = None, tables: _Tables = None, **options: Any) -> Result[TablePreparation]:
+    """The SQL that readies the source for a tracker, or with `undo=True` removes it. Only `apply=True` runs it."""
+    from tidegate.commands.prepare import prepare
+
+    return prepare(_Call(source, None, tables, options), _Progress())
+
+
+def doctor(source: _Address = None, target: _Address = None, tables: _Tables = None, **options: Any) -> Examination:
+    """Find what could lose rows or slow a load. A risk is a status, not an exception. Writes nothing."""
+    from tidegate.commands.doctor import doctor
+
+    return doctor(_Call(source, target, tables, options), _Progress())

@@ -294,6 +294,12 @@ class ResetOptions(_Options):
     source: str | None = _option(_text, "URL", "With --forget, the source, if reaching it takes a password.")
 
 
+@dataclass(frozen=True)
+class PrepareOptions(_Options):
+    apply: bool = _flag("Run the SQL. Without this it is only printed.")
+    undo: bool = _flag("Remove what prepare added, and nothing else.")
+
+
 def _some(*names: str) -> dict[str, Field[Any]]:
     return {name: _SYNC[name] for name in names}
 
@@ -317,6 +323,8 @@ ACCEPTED = {
     "backfill": BackfillOptions.definitions() | _OVERRIDES | _STATE,
     "status": _STATE,
     "reset": ResetOptions.definitions() | _STATE,
+    "prepare": _some("track", "cursor", "key") | PrepareOptions.definitions() | _some("retries", "timeout"),
+    "doctor": _SYNC,
 }
 
 

@@ -79,6 +79,29 @@ class TableStatus(TableOutcome):
     lag_seconds: float | None = None  # the copy has all that the source had committed this long ago
 
 
+@dataclass(frozen=True, kw_only=True)
+class TablePreparation(TableOutcome):
+    track: str | None = None
+    sql: list[str] = field(default_factory=list)  # statements; none where the source is as wanted
+    applied: bool = False
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What `doctor` found. The code is stable; the wording is not."""
+
+    code: str
+    level: str  # risk: rows can be lost; warning: a load is slow or cannot run, or the source suffers
+    message: str
+    fix: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableExamination(TableOutcome):
+    track: str | None = None
+    findings: list[Finding] = field(default_factory=list)
+
+
 T = TypeVar("T", bound=TableOutcome)
 
 
@@ -95,3 +118,13 @@ class Result(Generic[T]):
         """The object that `--json` prints."""
         tables = [asdict(table) for table in self.tables]
         return {"status": self.status, "error": self.error, "error_code": self.error_code, "tables": tables}
+
+
+@dataclass(frozen=True)
+class Examination(Result[TableExamination]):
+    """The outcome of `doctor`, whose `status` can also be `risk`. `findings` are those about no one table."""
+
+    findings: list[Finding] = field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | {"findings": [asdict(finding) for finding in self.findings]}

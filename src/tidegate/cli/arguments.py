@@ -15,7 +15,7 @@ _ADDRESSES = {
     "target": "the same; sync creates a missing file",
 }
 _EXIT_CODES = """exit codes:
-  0 done    1 failed, and unchanged    2 wrong usage    3 drift, or a failed table    75 busy: try again"""
+  0 done    1 failed, and unchanged    2 wrong usage    3 drift, risk, or a failed table    75 busy: try again"""
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,20 @@ COMMANDS = {
         ("target",),
         ("$DWH -t orders --to 2026-03-01", "$DWH -t orders --forget"),
     ),
+    "prepare": Command(
+        "Print the SQL that readies a source for a tracker; --apply runs it.",
+        ("source",),
+        (
+            "$SRC -t orders --cursor updated_at",
+            "$SRC -t orders --track log --apply",
+            "$SRC -t orders --track log --undo --apply",
+        ),
+    ),
+    "doctor": Command(
+        "Find what could lose rows or slow a load, each with its fix. Writes nothing.",
+        ("source", "target"),
+        ("$SRC -t orders --cursor updated_at", "$SRC $DWH"),
+    ),
     "init": Command(
         "Write a commented tidegate.yaml from what the source has.",
         ("source", "target"),
@@ -76,11 +90,12 @@ def _examples(*lines: str) -> str:
 
 
 def _add_command(commands: argparse._SubParsersAction[_Parser], name: str, command: Command) -> None:
+    addresses = ["SOURCE", "[TARGET]"] if name == "doctor" else map(str.upper, command.addresses)
     parser = commands.add_parser(
         name,
         help=command.summary,
         description=command.summary,
-        usage=" ".join(["tidegate", name, *map(str.upper, command.addresses), "[options]"]),
+        usage=" ".join(["tidegate", name, *addresses, "[options]"]),
         epilog=_examples(*(f"{name} {example}" for example in command.examples)),
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
@@ -95,7 +110,7 @@ def _add_command(commands: argparse._SubParsersAction[_Parser], name: str, comma
     elif command.addresses:
         file = "The file to write" if name == "init" else "The pipeline file, which names the endpoints and tables"
         parser.add_argument("-c", "--config", metavar="FILE", help=f"{file} (tidegate.yaml).")
-        whose = "source" if name in ("sync", "plan", "init") else "target"
+        whose = "source" if name in ("sync", "plan", "prepare", "doctor", "init") else "target"
         help = f"A {whose} table; repeatable. schema.name and wildcards work."
         parser.add_argument("-t", "--table", dest="tables", action="append", metavar="TABLE", help=help)
     if name in ACCEPTED:

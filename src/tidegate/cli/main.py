@@ -59,7 +59,8 @@ def execute(given: argparse.Namespace) -> Result[Any] | None:
 
         progress = Bars()
         progress.round = rounds.round  # type: ignore[method-assign]
-    result: Result[Any] = function(Call(getattr(given, "source", None), given.target, given.tables, options), progress)
+    call = Call(getattr(given, "source", None), getattr(given, "target", None), given.tables, options)
+    result: Result[Any] = function(call, progress)
     return None if rounds.printed else result
 
 

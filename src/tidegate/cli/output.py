@@ -9,7 +9,16 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from tidegate.results import Result, TableLoad, TableOutcome, TablePlan, TableStatus, TableVerification
+from tidegate.results import (
+    Examination,
+    Result,
+    TableLoad,
+    TableOutcome,
+    TablePlan,
+    TablePreparation,
+    TableStatus,
+    TableVerification,
+)
 
 _COLUMNS: dict[type[TableOutcome], tuple[str, ...]] = {
     TableLoad: ("table", "status", "track", "load", "read", "inserted", "updated", "deleted", "watermark", "seconds"),
@@ -67,8 +76,36 @@ def _details(table: TableOutcome) -> list[str]:
     return lines
 
 
+def _print_script(tables: Sequence[TablePreparation]) -> None:
+    """All that is not a statement is a comment, so that the output can be piped to the database."""
+    for table in tables:
+        if table.sql or not table.error:
+            state = "applied" if table.applied else "to run, by hand or with --apply" if table.sql else "nothing to do"
+            print(printable(f"-- {table.table} ({table.track}): {state}"))
+            print("".join(f"{statement};\n" for statement in table.sql), end="", flush=True)
+
+
+def _print_findings(result: Examination) -> None:
+    found = [("source", finding) for finding in result.findings]
+    found += [(table.table, finding) for table in result.tables for finding in table.findings]
+    for subject, finding in sorted(found, key=lambda entry: entry[1].level != "risk"):
+        print(printable(f"{finding.level}: {subject}: {finding.message}"))
+        print(printable(f"  fix: {finding.fix}"))
+    risks = sum(finding.level == "risk" for _, finding in found)
+    counts = (
+        (sum(not table.error for table in result.tables), "table"),
+        (risks, "risk"),
+        (len(found) - risks, "warning"),
+    )
+    print("Examined {}: {} of loss, {}.".format(*(f"{n:,} {noun}{'s' * (n != 1)}" for n, noun in counts)), flush=True)
+
+
 def print_result(result: Result[Any]) -> None:
-    if any(table.status != "failed" or isinstance(table, TableStatus) for table in result.tables):
+    if isinstance(result, Examination):
+        _print_findings(result)
+    elif result.tables and isinstance(result.tables[0], TablePreparation):
+        _print_script(result.tables)
+    elif any(table.status != "failed" or isinstance(table, TableStatus) for table in result.tables):
         _print_tables(result.tables)
     elif not result.tables and not result.error:
         print("No table has been loaded into this target.")

@@ -54,6 +54,7 @@ class Pipeline:
     given: Mapping[str, object]  # the arguments, without those left out
     run: RunOptions
     file: File
+    has_target: bool = True  # if not, `target` is the source
 
     @property
     def name(self) -> object:
@@ -102,13 +103,19 @@ def read_call(command: str, call: Call) -> Pipeline:
         from tidegate.pipeline.reader import read_file
 
         needed = {"source"} if needs_source and call.source is None else set()
-        file = read_file(config or FILE_NAME, needed | ({"target"} if call.target is None else set()))
+        needed |= {"target"} if command != "prepare" and call.target is None else set()
+        file = read_file(config or FILE_NAME, needed)
     folder = os.path.dirname(file.path)
     target = endpoint(call.target) if call.target is not None else file.target and endpoint(file.target, folder)
     source = endpoint(call.source) if call.source is not None else file.source and endpoint(file.source, folder)
     source = source if needs_source else target
+    is_about_source = command in ("prepare", "doctor")
+    has_target = bool(target) and command != "prepare"
+    if is_about_source and isinstance(source, Endpoint) and source.function:
+        raise UsageError(f"{command} is about a database, and a function is none.", "bad_endpoint")
+    target = source if is_about_source and not has_target else target
     if not isinstance(source, Endpoint) or not isinstance(target, Endpoint):
-        names = "SOURCE and TARGET" if needs_source else "TARGET"
+        names = "SOURCE" if is_about_source else "SOURCE and TARGET" if needs_source else "TARGET"
         raise UsageError(
             f"{command} needs {names}, as arguments or in {file.path or FILE_NAME}. See tidegate {command} --help."
         )
@@ -117,4 +124,4 @@ def read_call(command: str, call: Call) -> Pipeline:
     run = {name: value for name, value in file.defaults.options.items() if name in ACCEPTED[command]} | given
     if source.function:
         run["jobs"] = 1  # what it yields is kept by the connection that asked
-    return Pipeline(source, target, patterns(tables), given, RunOptions.parse(run), file)  # type: ignore[arg-type]
+    return Pipeline(source, target, patterns(tables), given, RunOptions.parse(run), file, has_target)  # type: ignore[arg-type]

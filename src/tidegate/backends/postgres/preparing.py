@@ -1,0 +1,84 @@
+"""Running `prepare`'s steps on PostgreSQL."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from tidegate.backends.postgres import publishing, stamping
+from tidegate.backends.postgres.database import Postgres
+from tidegate.backends.postgres.family import locked
+from tidegate.errors import Error, LoadError
+from tidegate.preparing import Preparer, Script, Step
+from tidegate.schema import Table
+
+log = logging.getLogger("tidegate.sql")
+
+
+class PostgresPreparer(Preparer):
+    def __init__(self, source: Postgres) -> None:
+        self._connection = source.connection
+
+    def transaction(self, table: Table, statements: Sequence[str]) -> Step:
+        return locked(table, "SHARE ROW EXCLUSIVE", statements)
+
+    def pinned(self, table: Table, column: str) -> str | None:
+        return stamping.pinned(self._connection, table, column)
+
+    def stamp(self, table: Table, column: str) -> Script:
+        return stamping.stamp(self._connection, table, column)
+
+    def index(self, table: Table, column: str) -> Script:
+        return stamping.index(self._connection, table, column)
+
+    def remove_cursor(self, table: Table, column: str) -> Script:
+        return stamping.remove(self._connection, table, column)
+
+    def publish(self, table: Table, key: tuple[str, ...]) -> Script:
+        return publishing.publish(self._connection, table, key)
+
+    def unpublish(self, table: Table, gone: Sequence[Table]) -> Script:
+        return publishing.unpublish(self._connection, table, gone)
+
+    def run(self, step: Step) -> None:
+        try:
+            if step[0] == "BEGIN":
+                with self._connection.transaction("ISOLATION LEVEL READ COMMITTED"):
+                    for statement in step[1:-1]:
+                        self._connection.execute(statement)
+            else:
+                with self._patient():
+                    for statement in step:
+                        self._run_alone(statement)
+        except LoadError as error:
+            if error.code not in ("no_privilege", "read_only"):
+                raise
+            cause = str(error.__cause__).partition("\n")[0]
+            raise LoadError(
+                f"The source refused: {cause}. prepare --apply needs the table's owner, on the primary. Leave --apply"
+                " out to print the SQL for someone who may run it.",
+                error.code,
+            ) from error
+
+    def _run_alone(self, statement: str) -> None:
+        """CONCURRENTLY allows no other statement beside it, not even the usual SET LOCAL."""
+        log.debug("%s", statement)
+        with self._connection.waiting():
+            self._connection.driver.execute(statement.encode())
+
+    @contextmanager
+    def _patient(self) -> Iterator[None]:
+        """An index build outlasts a role's time-outs. Behind a pooler, a session's setting would reach strangers."""
+        is_direct = self._connection.query("SELECT pg_backend_pid()")[0][0] == self._connection.driver.info.backend_pid
+        if is_direct:
+            self._run_alone("SET statement_timeout = 0; SET lock_timeout = 0")
+        try:
+            yield
+        finally:
+            if is_direct:
+                with suppress(Error):
+                    self._run_alone("RESET statement_timeout; RESET lock_timeout")
+
+
+offer = PostgresPreparer

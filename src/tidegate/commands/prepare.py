@@ -1,0 +1,170 @@
+"""`prepare`: the SQL that readies a source for a tracker. Only `apply` runs it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from tidegate.call import Call
+from tidegate.changelogs import Changelog
+from tidegate.commands.finding import _narrow, _pick, entries_of
+from tidegate.commands.outcome import Outcome, carrying_a_result, conclude, failed
+from tidegate.cursors import make_cursor
+from tidegate.errors import Error, UsageError
+from tidegate.options import PrepareOptions, TableOptions
+from tidegate.pipeline import read_call
+from tidegate.preparing import Preparer, Script, Step, noting
+from tidegate.progress import Progress
+from tidegate.results import Notice, Result, TablePreparation
+from tidegate.runner import Runner
+from tidegate.schema import MOMENTS, Table, TableName
+from tidegate.settling import _key
+from tidegate.source import Source
+
+_PREPARED = ("cursor", "log", "changelog")
+_BIRTH_STAMP = re.compile("creat|insert", re.IGNORECASE)
+
+
+@dataclass
+class _Session:
+    """One command's work so far, on which the next table's script builds."""
+
+    options: PrepareOptions
+    tables: dict[str, list[Table]] = field(default_factory=dict)  # by tracker
+    steps: list[Step] = field(default_factory=list)
+
+
+@carrying_a_result()
+def prepare(call: Call, progress: Progress) -> Result[TablePreparation]:
+    pipeline = read_call("prepare", call)
+    entries, session = entries_of(pipeline), _Session(PrepareOptions.parse(pipeline.given))
+    if not pipeline.file.entries and _track(entries[0].options) == "auto":
+        raise UsageError("prepare needs --track cursor, --track log or --track changelog.", "bad_option")
+    pipeline.source.require()
+    access = "write" if session.options.apply else "read"
+    with Runner(pipeline.source, pipeline.source, access, pipeline.run) as runner:  # type: ignore[arg-type]
+        link = runner.link
+        listed = runner.attempt(link, lambda: link.source().tables())
+        default = link.source().default_schema
+        picked = _pick(entries, listed, default, is_function=False)
+        picked = _narrow(picked, pipeline, default) if pipeline.file.entries and pipeline.wanted else picked
+        outcomes = runner.each(
+            picked,
+            lambda _, one: (
+                failed(TablePreparation, one[1].shown(default), one[2])
+                if one[2]
+                else _outcome(runner, session, one[1], one[0].options, one[1].shown(default))
+            ),
+            jobs=1,
+        )
+    return conclude(outcomes, runner.interrupted)
+
+
+def _track(options: TableOptions) -> str:
+    return options.track or ("cursor" if options.cursor else "flag" if options.flag else "auto")
+
+
+def _outcome(
+    runner: Runner, session: _Session, name: TableName, options: TableOptions, shown: str
+) -> Outcome[TablePreparation]:
+    track, first = _track(options), len(session.steps)
+    if track not in _PREPARED or options.query:
+        return TablePreparation(table=shown, track=track), None
+    warnings: list[Notice] = []
+
+    def once() -> None:
+        source = runner.link.source()
+        with source.snapshot() as look:
+            table = look.existing(name)
+        gone = session.tables.setdefault(track, [])
+        script = _undo(source, table, options, gone) if session.options.undo else _script(source, table, options)
+        for step in script.steps:
+            if session.options.apply:
+                _preparer(source).run(step)
+            if session.options.apply or step not in session.steps:  # tables may share one, as for the publication
+                session.steps.append(step)
+            if session.options.apply:
+                warnings.extend(script.warnings)  # a later attempt no longer sees what they were about
+        warnings.extend(script.warnings)
+        gone.append(table)
+
+    outcome: Outcome[TablePreparation] = TablePreparation(table=shown), None
+    try:
+        runner.attempt(runner.link, once)
+    except Error as error:
+        outcome = failed(TablePreparation, shown, error)
+    sql = [statement for step in session.steps[first:] for statement in step]
+    applied = session.options.apply and bool(sql)
+    return replace(outcome[0], track=track, sql=sql, applied=applied, warnings=[*dict.fromkeys(warnings)]), outcome[1]
+
+
+def _preparer(source: Source) -> Preparer:
+    preparer = source.offers(Preparer)
+    if preparer is None:
+        raise UsageError(
+            f"prepare cannot give {source.dialect.title} triggers or a log. sync needs neither: leave --track out for"
+            " an exact mirror, or name a --cursor that the application sets.",
+            "cannot_prepare",
+        )
+    return preparer
+
+
+def _changelog(source: Source) -> Changelog:
+    changelog = source.offers(Changelog)
+    if changelog is None:
+        raise UsageError(f"tidegate cannot keep a changelog in {source.dialect.title}.", "cannot_prepare")
+    return changelog
+
+
+def _as_one(preparer: Preparer, table: Table, statements: Sequence[str]) -> Script:
+    return Script((preparer.transaction(table, statements),) if statements else ())
+
+
+def _script(source: Source, table: Table, options: TableOptions) -> Script:
+    preparer = _preparer(source)
+    if table.is_view:
+        raise UsageError("It is not a plain table. Prepare the tables that it reads from.", "cannot_prepare")
+    if options.cursor:
+        stamps = sum((_stamp(source, table, name, options.cursor) for name in options.cursor), Script())
+        return sum((preparer.index(table, name) for name in options.cursor), stamps)
+    key = _key(source, table, options, [])
+    if options.track == "log":
+        return preparer.publish(table, key)
+    return _as_one(preparer, table, _changelog(source).set_up(table, key))
+
+
+def _undo(source: Source, table: Table, options: TableOptions, gone: Sequence[Table]) -> Script:
+    preparer = _preparer(source)
+    if table.is_view:
+        return Script()
+    if options.cursor:
+        return sum((preparer.remove_cursor(table, name) for name in options.cursor), Script())
+    if options.track == "log":
+        return preparer.unpublish(table, gone)
+    return _as_one(preparer, table, _changelog(source).take_down(table))
+
+
+def _stamp(source: Source, table: Table, name: str, cursor: tuple[str, ...]) -> Script:
+    """A trigger overwrites the column, so one that may mean more than "last written" is left alone."""
+    preparer, fold = _preparer(source), source.dialect.fold
+    if not any(one.lower() == name.lower() or fold(one) == fold(name) for one in table.names):
+        if fold(name).lower() != name.lower():
+            raise UsageError(f'"{name}" is too long for the name of a column.', "bad_option")
+        return preparer.stamp(table, name)
+    facts = source.cursor_facts(table, table.column(name, "cursor"))
+    make_cursor((name,), facts, None, None, None)
+    if facts.kind not in MOMENTS:
+        reason: str | None = "it holds numbers, whose meaning is the application's"
+    elif cursor[1:]:
+        reason = "it is one of several, so prepare the one that means a change by itself"
+    elif _BIRTH_STAMP.search(name):
+        reason = "its name says that it records when a row was made"
+    else:
+        reason = preparer.pinned(table, name)
+    if reason:
+        message = f'No trigger will set "{name}", since {reason}. An update that leaves it alone is not seen.'
+        return Script() if facts.kept else noting("no_trigger", message)
+    script = preparer.stamp(table, name)
+    message = f'The trigger sets "{name}" on every insert and update, whatever value the application gives.'
+    return script + noting("column_overwritten", message) if script.steps else script
