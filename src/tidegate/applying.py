@@ -12,6 +12,7 @@ from tidegate.filters import EVERYTHING, NOTHING, Filter, Groups, Raw, all_of
 from tidegate.job import Job
 from tidegate.layout import LOAD_ID
 from tidegate.modes import Landing, mode_for
+from tidegate.modes.replay import replay
 from tidegate.reshape import reshape
 from tidegate.schema import Column
 from tidegate.source import Snapshot
@@ -28,30 +29,38 @@ def apply(
     rows = job.layout.rows(
         snapshot, flow.table, Groups(groups, changes.rows, within) if is_grouped else all_of(changes.rows, within)
     )
-    if job.is_empty or (job.clears and changes.is_full):  # only a full read may clear the table
+    if not changes.events and (job.is_empty or (job.clears and changes.is_full)):  # only a full read may clear it
         return _fill(target, job, rows, advance)
 
     # Staged first, so that an ALTER keeps readers out for as short a time as it can.
+    events = None
+    if changes.events:
+        from tidegate.replaying import stage_events
+
+        events = stage_events(changes.events, target, job, advance)
     stage, read = transfer.stage(rows, job.layout, target, advance) if changes.rows != NOTHING else ("", 0)
     failpoints.reach("staged")
     landing = Landing(target, reshape(target, job), job)
     failpoints.reach("altered")
     mode, counts = mode_for(landing), Counts(read)
-    if job.last is None or job.last.index != flow.index or changes.mends:
+    if job.last is None or job.existing is None or job.last.index != flow.index or changes.mends:
         counts += Counts(deleted=mode.take_over())
         target.create_index(landing.table, flow.index)
     if job.layout.is_stamped and not (job.last and job.last.load_id):
         landing.update({}, f"t.{LOAD_ID} IS NULL")  # or the next step would never see the rows from before
+    deleted = 0
+    if events and changes.events:
+        replayed = replay(landing, events)
+        counts, deleted = counts + replace(replayed, read=changes.events.count, deleted=0), replayed.deleted
     with searching(snapshot, target, landing.table, job, changes) as suspects:
         if read:
             counts += mode.upsert(stage, changes.covers)
         failpoints.reach("applied")
-        deleted = 0
         if job.deletes != "ignore":
             within = EVERYTHING if flow.options.full_refresh else all_of(flow.scope, changes.deletes_within)
-            deleted = mode.remove_absent(stage, all_of(changes.covers, within)) if changes.covers != NOTHING else 0
-            if changes.touched and changes.covers != EVERYTHING:
-                deleted += mode.remove_absent(stage, all_of(_touched(landing, changes.touched), within))
+            deleted += mode.remove_absent(stage, all_of(changes.covers, within)) if changes.covers != NOTHING else 0
+            if changes.touched and stage and changes.covers != EVERYTHING:
+                deleted += mode.remove_absent(stage, all_of(_touched(landing, changes.touched), flow.scope))
             keys = suspects()
             if flow.mode == "delete+insert" and changes.deletes_within == EVERYTHING:
                 counts += _reload_groups(snapshot, landing, keys)

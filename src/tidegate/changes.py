@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from tidegate.filters import EVERYTHING, NOTHING, Filter
+from tidegate.filters import EVERYTHING, NOTHING, Filter, any_of
 from tidegate.results import Notice
 from tidegate.schema import Column
 
@@ -85,6 +85,21 @@ class Changes:
     @property
     def is_full(self) -> bool:
         return self.rows == EVERYTHING
+
+    def after(self, earlier: Changes | None) -> Changes:
+        """These changes on top of a tracker's, and at its position. One that has to read all will do so later."""
+        if earlier is None or earlier.is_full or self.position == {}:
+            return self
+        return replace(
+            earlier,
+            rows=any_of(earlier.rows, self.rows),
+            reason=self.reason,
+            covers=self.covers,
+            finds_deletes=self.finds_deletes and earlier.finds_deletes,
+            deletes_within=self.deletes_within if earlier.finds_deletes else EVERYTHING,
+            mends=self.mends,
+            warnings=(*earlier.warnings, *self.warnings),
+        )
 
 
 @dataclass(frozen=True)

@@ -117,6 +117,13 @@ class Dialect(ABC):
     def just_after(self, instant: str) -> str:
         return f"{instant} + INTERVAL '1 microsecond'"
 
+    def microseconds(self, instant: str) -> str:
+        """Since 1970."""
+        return f"CAST(extract(epoch FROM greatest({instant}, TIMESTAMPTZ 'epoch')) * 1000000 AS BIGINT)"
+
+    def from_microseconds(self, number: str) -> str:
+        return f"TIMESTAMPTZ 'epoch' + {number} * INTERVAL '1 microsecond'"
+
     # Filters
 
     @abstractmethod

@@ -6,11 +6,12 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 
 from tidegate import failpoints, trackers
 from tidegate.applying import apply
 from tidegate.changes import Changes
-from tidegate.errors import Error, Transient
+from tidegate.errors import Error, Remedied
 from tidegate.flow import Flow
 from tidegate.job import Job, begin
 from tidegate.modes import Landing
@@ -64,7 +65,7 @@ def load(
             for task, job, read in zip(tasks, jobs, reads, strict=True):
                 with blaming(task.into):
                     if describe(snapshot, job.flow.table.name, job.flow.options) != job.flow.table:
-                        raise Transient("The table was altered as the run began. Run again.", "source_changed")
+                        raise Remedied("The table was altered as the run began. Run again.", "source_changed")
                     changes = read(snapshot)
                     name = job.into.shown(target.default_schema)
                     with progress.table(name, lambda: _size(snapshot, job, changes)) as advance:  # noqa: B023
@@ -87,18 +88,26 @@ def load(
                         store.forget(other)
                     store.save(job.state, _details(source, landing, task), changes.position, result, task.command)
                     results.append(result)
-                    receipts.append(changes.acknowledge if task.command == "sync" else None)
+                    receipts.append(_receipts(source, store, job, changes) if task.command == "sync" else [])
                     started = time.monotonic()
         failpoints.reach("saved")
     failpoints.reach("committed")
     return list(map(_acknowledged, results, receipts))
 
 
-def _acknowledged(result: TableLoad, acknowledge: Callable[[], None] | None) -> TableLoad:
+def _receipts(source: Source, store: StateWriter, job: Job, changes: Changes) -> list[Callable[[], None]]:
+    """What to tell the source after the commit. It need not keep changes for a tracker or pipeline that was left."""
+    was_tracked = job.state.details and job.state.details.track != job.flow.track
+    left = [one for one in (*job.others, *[job.state] * bool(was_tracked)) if trackers.holds_back(one, job.flow.reader)]
+    releases = [partial(trackers.release, source, one, store.read()) for one in left]
+    return [*releases, *filter(None, [changes.acknowledge])]
+
+
+def _acknowledged(result: TableLoad, receipts: list[Callable[[], None]]) -> TableLoad:
     """The rows are committed, so a failure now fails nothing: the source only keeps them for the next run."""
     try:
-        if acknowledge:
-            acknowledge()
+        for tell in receipts:
+            tell()
     except Error as error:
         message = f"The load is complete, but the source could not be told so: {error}"
         return replace(result, warnings=[*result.warnings, Notice("not_acknowledged", message)])
@@ -117,6 +126,8 @@ def blaming(table: TableName) -> Iterator[None]:
 def _size(snapshot: Snapshot, job: Job, changes: Changes) -> int | None:
     """About how many rows will be read, for the progress bar."""
     size = snapshot.estimate(job.flow.table)
+    if changes.events:
+        return changes.events.count
     return size if size is None or changes.is_full else round(size * snapshot.share(job.flow.table, changes.rows))
 
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from tidegate.changes import Batches, Rows
 from tidegate.cursors import version_time
+from tidegate.dialect import Dialect
 from tidegate.filters import Filter, Groups
 from tidegate.results import SchemaChange
 from tidegate.schema import BIGINT, BOOL, INSTANT, TEXT, Column, Kind, Table
@@ -68,8 +70,22 @@ class Layout:
 
     def rows(self, snapshot: Snapshot, table: Table, rows: Filter | Groups) -> Rows:
         """Source rows, ready to be fitted to `staged`."""
+        return self._shape(snapshot.scan(table, [*self.reads, *(column.source for column in self.carried)], rows))
+
+    def shaped(self, batches: Callable[[], Batches]) -> Rows:
+        """The same from batches that have the columns `reads`, and then those carried."""
+        return self._shape(Rows((*self.reads, *(column.source for column in self.carried)), batches))
+
+    def carrying(self, names: Sequence[str], dialect: Dialect) -> Layout:
+        """With whole numbers of these names that go to the stage."""
+        slots = [dialect.column(name, BIGINT) for name in names]
+        saved = [LoadedColumn(slot.name, slot.native, (), BIGINT, False, slot.native) for slot in slots]
+        return replace(
+            self, carried=tuple(Mapped(slot, slot, None, one) for slot, one in zip(slots, saved, strict=True))
+        )
+
+    def _shape(self, scan: Rows) -> Rows:
         carried = [column.source for column in self.carried]
-        scan = snapshot.scan(table, [*self.reads, *carried], rows)
         scan = self.shaper.shaped(scan, self.sources, carried) if self.shaper else scan
         for place, column in enumerate(self.carried, len(self.columns)):
             if not column.target.type.holds(column.source.type):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeVar, cast
 
-from tidegate.schema import Table
+from tidegate.schema import Table, TableName
 
 if TYPE_CHECKING:
     from tidegate.source import Identity
@@ -21,8 +21,8 @@ class Feed(ABC):
     """An open stream of changes. It serves all tables of a run, and under `follow` all its rounds."""
 
     @abstractmethod
-    def wait(self, seconds: float) -> bool:
-        """Whether changes that no load has taken yet arrived within that time."""
+    def wait(self, seconds: float, tables: set[TableName]) -> set[TableName]:
+        """Those of `tables` that have changes which no load has taken yet, as soon as there are any."""
 
     @abstractmethod
     def acknowledge(self, states: Sequence[State]) -> None:
@@ -42,7 +42,7 @@ class Feeds:
     """Those of one command. Any of its threads may open one."""
 
     def __init__(self) -> None:
-        self.tables: list[Table] = []  # that the command takes from a log, so that one pass can serve them all
+        self.tables: dict[TableName, Table] = {}  # that the command streams, so that one pass can serve them all
         self._open: dict[str, Feed] = {}
         self._opening = threading.Lock()
 

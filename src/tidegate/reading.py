@@ -31,6 +31,8 @@ def decide(snapshot: Snapshot, job: Job, changes: Changes) -> Changes:
     if reason or changes.is_full:
         # With an `end`, rows that wait are in the source but not in the read, which so proves no delete.
         is_whole = flow.due == EVERYTHING or flow.options.full_refresh
+        if changes.events and not flow.keeps_states:  # the snapshot has their outcome
+            changes = replace(changes, events=None)
         changes = replace(changes, rows=EVERYTHING, covers=EVERYTHING if is_whole else NOTHING, finds_deletes=is_whole)
     return replace(changes, reason=f"{flow.why}: {reason or changes.reason}")
 

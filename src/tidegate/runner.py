@@ -104,6 +104,13 @@ class Runner:
         schema = self.options.state_schema or link.target.default_schema
         return Reader(pipeline, target, schema, follows=self.options.follow, feeds=self.feeds)
 
+    def rest(self) -> None:
+        """Between two rounds: let others into the files, and forget which servers and files were not to be had."""
+        self.given_up.clear()
+        self._held_files.clear()
+        for end in (end for link in self._links for end in (link.source, link.target) if end.endpoint.is_file):
+            end.close()
+
     def stop_if_asked(self) -> None:
         if self._stop.is_set():
             raise LoadError("Interrupted; the load was rolled back.", "interrupted")

@@ -121,6 +121,7 @@ class Table:
     caveats: tuple[str, ...] = ()
     query: str | None = None  # a SELECT that stands in for the table
     where: str | None = None  # only rows that pass this count as the table's
+    flag: str | None = None  # a column that is read as true, which it holds once its row is loaded
 
     @property
     def names(self) -> tuple[str, ...]:

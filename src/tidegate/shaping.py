@@ -31,6 +31,7 @@ def describe(snapshot: Snapshot, name: TableName, options: TableOptions) -> Tabl
         if not flag or isinstance(error, Transient) or error.code != "database_error":
             raise
         raise UsageError(f"The source does not accept {flag}: {error}", "bad_sql") from error
+    table = replace(table, flag=options.flag)
     return replace(table, hides_rows=snapshot.hides_rows(table)) if table.is_view else table
 
 

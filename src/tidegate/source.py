@@ -78,6 +78,12 @@ class Fetch:
     state_version: int
 
 
+def _value(table: Table, column: Column) -> str:
+    if column.name == table.flag:
+        return "true" if column.type.kind is Kind.BOOL else "1"
+    return f"{quote(table.name.name)}.{quote(column.name)}"
+
+
 class Snapshot(ABC):
     """One consistent view of a database. Only one of its streams may be open at a time."""
 
@@ -127,7 +133,7 @@ class Snapshot(ABC):
 
     def scan(self, table: Table, columns: Sequence[Column], rows: Filter | Groups, limit: int | None = None) -> Rows:
         def sql(output: Callable[[str, Column], str]) -> str:
-            outputs = ", ".join(output(f"{quote(table.name.name)}.{quote(one.name)}", one) for one in columns)
+            outputs = ", ".join(output(_value(table, one), one) for one in columns)
             parts = self._groups(table, rows) if isinstance(rows, Groups) else [rows]
             whole = " UNION ALL ".join(self.select(table, outputs, part) for part in parts)
             return whole if limit is None else f"{whole} LIMIT {limit}"

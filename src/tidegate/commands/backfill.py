@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
+from tidegate import trackers
 from tidegate.call import Call
 from tidegate.changes import Changes
 from tidegate.commands.loaded import (
@@ -61,9 +62,10 @@ def _load(
         require_same_transform(job)
         # Without the range's columns, the target cannot tell which of its rows are in it.
         within = changes.rows if all(map(job.keeps, _columns(span, job.flow))) else NOTHING
+        logged = trackers.mark(source, job) if trackers.is_sequential(job.flow.track) else lambda snapshot: None
         return lambda snapshot: replace(
             changes, deletes_within=within, position=kept_position(snapshot, job), watermark=job.state.watermark
-        )
+        ).after(logged(snapshot))
 
     return load_group(runner, link, [with_finder(request, "backfill", find)], [], progress)[0]
 

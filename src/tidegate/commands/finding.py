@@ -179,6 +179,7 @@ def _check_names(runner: Runner, target: Target, found: list[Found]) -> list[Fou
         target.dialect.table(TableName(fold(one.request.into.schema), fold(one.request.into.name))) for one in found
     ]
     uses = Counter(name for name, one in zip(folded, found, strict=True) if isinstance(one.flow, Flow))
+    flags = Counter((one.request.table, one.request.options.flag) for one in found)
     checked = []
     for name, one in zip(folded, found, strict=True):
         flow, into = one.flow, one.request.into
@@ -187,6 +188,12 @@ def _check_names(runner: Runner, target: Target, found: list[Found]) -> list[Fou
                 flow = UsageError(
                     f"Two source tables would both land in {into.name}. Load one alone, with --into or --schema.",
                     "name_collision",
+                )
+            elif flow.options.flag and flags[flow.table.name, flow.options.flag] > 1:
+                flow = UsageError(
+                    f'Two tables are loaded by the --flag "{flow.options.flag}", and the first would take the rows of'
+                    " the second. Give each a flag of its own.",
+                    "conflicting_options",
                 )
             elif into.name.lower().startswith(OWN_PREFIX):
                 flow = UsageError(

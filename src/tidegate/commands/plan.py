@@ -55,7 +55,8 @@ def _plan(runner: Runner, link: Link, flow: Flow, into: TableName, name: str) ->
         with source.snapshot([flow.table]) as snapshot:
             changes = read(snapshot)
             changed = snapshot.count(flow.table, all_of(changes.rows, flow.scope, flow.due))
-            shrank = changes.covers != NOTHING
+            changed += changes.events.count if changes.events and not changes.touched else 0
+            shrank = changes.covers != NOTHING or changes.touched is not None
             if (
                 job.existing
                 and job.deletes != "ignore"

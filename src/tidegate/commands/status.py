@@ -2,19 +2,30 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from contextlib import closing
+from datetime import UTC, datetime
+
+from tidegate import trackers
+from tidegate.backends import endpoint
 from tidegate.call import Call
 from tidegate.commands.loaded import pick_loaded, pick_states
 from tidegate.commands.loading import read_states, state_schema
 from tidegate.commands.outcome import carrying_a_result
 from tidegate.cursors import given_value, show
-from tidegate.errors import UsageError
+from tidegate.errors import Error, LoadError, UsageError
 from tidegate.options import ResetOptions
-from tidegate.pipeline import read_call
+from tidegate.pipeline import Pipeline, read_call
 from tidegate.progress import Progress
-from tidegate.results import Result, TableStatus
+from tidegate.results import Notice, Result, TableStatus
 from tidegate.runner import Runner
 from tidegate.schema import Kind
 from tidegate.state import State, StateWriter
+
+
+def _lag(state: State) -> float | None:
+    read_at = (state.details and state.details.read_at) or state.last_success
+    return round(max((datetime.now(UTC) - datetime.fromisoformat(read_at)).total_seconds(), 0), 3) if read_at else None
 
 
 def _status(state: State, default_schema: str) -> TableStatus:
@@ -27,6 +38,7 @@ def _status(state: State, default_schema: str) -> TableStatus:
         last_failure=state.last_failure,
         error=state.error,
         error_code=state.error_code,
+        lag_seconds=_lag(state),
     )
 
 
@@ -59,10 +71,45 @@ def reset(call: Call, progress: Progress) -> Result[TableStatus]:
                 if (state.pipeline, state.table) in names:
                     _reset(store, state, options)
         if options.forget:
-            return Result([TableStatus(table=state.table.shown(default), pipeline=state.pipeline) for state in picked])
+            left = read_states(runner, database)
+            return Result(
+                [
+                    TableStatus(
+                        table=one.table.shown(default),
+                        pipeline=one.pipeline,
+                        warnings=_release(runner, pipeline, options.source, one, left),
+                    )
+                    for one in picked
+                ]
+            )
         return Result(
             [_status(one, default) for one in read_states(runner, database) if (one.pipeline, one.table) in names]
         )
+
+
+def _release(
+    runner: Runner, pipeline: Pipeline, given: str | None, state: State, left: Sequence[State]
+) -> list[Notice]:
+    """Free what the source keeps for a forgotten table. The source need not be reachable for the rest to hold."""
+    last = state.details
+    if last is None or not trackers.holds_back(state, runner.reader(state.pipeline)):
+        return []
+    addresses = [(given, "")] if given else [(pipeline.file.source, pipeline.folder), (last.address, "")]
+    problem: Error = LoadError("It is not the database that the table was loaded from.")
+    for address, folder in addresses:
+        try:
+            if address:
+                with closing(endpoint(address, folder).connect("read", runner.options)) as source:
+                    if source.identity().is_same(last.source):
+                        trackers.release(source, state, left)
+                        return []
+        except Error as error:
+            problem = error
+    message = (
+        f"The source still keeps changes for it, as {last.reader}, which can fill its disk. {problem} Run tidegate"
+        " doctor SOURCE TARGET to see how to free them."
+    )
+    return [Notice("not_released", message)]
 
 
 def _reset(store: StateWriter, state: State, options: ResetOptions) -> None:

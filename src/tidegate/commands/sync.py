@@ -10,12 +10,12 @@ from functools import partial
 from tidegate import engine
 from tidegate.call import Call
 from tidegate.commands.finding import Found, check_names, entries_of, find_tables
-from tidegate.commands.loading import Request, load_group, read_states, record_failure, state_schema
+from tidegate.commands.loading import Request, load_group, log, read_states, record_failure, state_schema
 from tidegate.commands.outcome import Outcome, carrying_a_result, conclude
 from tidegate.errors import Blocked, BusyError, Error, LoadError, UsageError
 from tidegate.flow import Flow
 from tidegate.modes import Landing
-from tidegate.pipeline import Entry, read_call
+from tidegate.pipeline import Entry, Pipeline, read_call
 from tidegate.progress import Progress
 from tidegate.results import Notice, Result, TableLoad, TableVerification
 from tidegate.runner import Link, Runner
@@ -29,33 +29,57 @@ from tidegate.state import StateStore, StateWriter
 def sync(call: Call, progress: Progress) -> Result[TableLoad]:
     pipeline = read_call("sync", call)
     run, entries = pipeline.run, entries_of(pipeline)
+    if run.every and not run.follow and "every" in pipeline.given:
+        raise UsageError("--every needs --follow.", "conflicting_options")
+    if run.follow and pipeline.given.get("full_refresh"):
+        raise UsageError("--follow would repeat --full-refresh each round. Refresh first.", "conflicting_options")
     with Runner(pipeline.source, pipeline.target, "write", run) as runner:
-        link = runner.link
-        try:
-            runner.source.require()
-            found = find_tables(runner, pipeline, entries, consumes=True)
-        except Error as error:
-            _record_source_failure(runner, pipeline.wanted, entries, error)
-            raise
-        if any(isinstance(one.flow, Flow) for one in found):
-            found = runner.attempt(link, lambda: check_names(runner, found))
-        ready = [one for one in found if isinstance(one.flow, Flow)]
-        if run.atomic and len(ready) < len(found):
-            held_back = UsageError("Not loaded, since another table of this --atomic run cannot be.", "rolled_back")
-            found, ready = [Found(one.request, held_back) if one in ready else one for one in found], []
-        outcomes: dict[int, Outcome[TableLoad]] = {
-            id(one): _not_loaded(runner, one.request, one.flow) for one in found if isinstance(one.flow, Error)
-        }
-        if ready:
-            runner.attempt(link, lambda: _prepare(runner, {one.request.into.schema for one in ready}))
-            groups = [ready] if run.atomic else [[one] for one in ready]
-            loaded = runner.each(groups, partial(_load, runner, progress), min(run.jobs, link.target().writers))
-            outcomes |= {
-                id(one): outcome
-                for group, results in zip(groups, loaded, strict=True)
-                for one, outcome in zip(group, results, strict=True)
-            }
-    return conclude([outcomes[id(one)] for one in found], runner.interrupted)
+        find, load = partial(_find, runner, pipeline, entries), partial(_round, runner, progress)
+        if run.follow:
+            from tidegate.commands.following import follow
+
+            return follow(runner, find, load, progress)
+        outcomes = load(find())
+    return conclude(outcomes, runner.interrupted)
+
+
+def _find(runner: Runner, pipeline: Pipeline, entries: Sequence[Entry]) -> list[Found]:
+    try:
+        runner.source.require()
+        found = find_tables(runner, pipeline, entries, consumes=True)
+    except Error as error:
+        _record_source_failure(runner, pipeline.wanted, entries, error)
+        raise
+    if any(isinstance(one.flow, Flow) for one in found):
+        found = runner.attempt(runner.link, lambda: check_names(runner, found))
+    ready = [one for one in found if isinstance(one.flow, Flow)]
+    if runner.options.atomic and len(ready) < len(found):
+        held_back = UsageError("Not loaded, since another table of this --atomic run cannot be.", "rolled_back")
+        return [Found(one.request, held_back) if one in ready else one for one in found]
+    if ready:
+        runner.attempt(runner.link, lambda: _prepare(runner, {one.request.into.schema for one in ready}))
+    return found
+
+
+def _round(runner: Runner, progress: Progress, found: list[Found]) -> list[Outcome[TableLoad]]:
+    outcomes = {id(one): _not_loaded(runner, one.request, one.flow) for one in found if isinstance(one.flow, Error)}
+    if ready := [one for one in found if isinstance(one.flow, Flow)]:
+        groups = [ready] if runner.options.atomic else [[one] for one in ready]
+        jobs = min(runner.options.jobs, runner.attempt(runner.link, runner.link.target).writers)
+        for group, results in zip(groups, runner.each(groups, partial(_load, runner, progress), jobs), strict=True):
+            outcomes |= dict(zip(map(id, group), results, strict=True))
+        _acknowledge(runner)
+    return [outcomes[id(one)] for one in found]
+
+
+def _acknowledge(runner: Runner) -> None:
+    """By what the target says it has, which covers the tables that failed or that this run left out."""
+    try:
+        for feed in () if runner.interrupted else runner.feeds.all():
+            feed.acknowledge(read_states(runner, runner.link.target()))
+    except Error as error:
+        runner.link.renew()
+        log.warning("The source could not be told what is loaded, and keeps it for the next run: %s", error)
 
 
 def _not_loaded(runner: Runner, request: Request, error: Error) -> Outcome[TableLoad]:

@@ -73,7 +73,10 @@ def _check(runner: Runner, progress: Progress, link: Link, request: Request) -> 
                 source.snapshot([flow.table]) as snapshot,
                 progress.table(name, lambda: snapshot.estimate(flow.table)) as advance,
             ):
-                return compare(snapshot, kept, job.existing, job, read, advance).report
+                # At once, since a sync that follows the log may soon have freed this part of it.
+                logged = read(snapshot) if trackers.is_sequential(flow.track) else None
+                upcoming = (lambda snapshot: logged) if logged else read
+                return compare(snapshot, kept, job.existing, job, upcoming, advance).report
 
     try:
         return replace(runner.attempt(link, once), table=name), None
@@ -96,7 +99,8 @@ def _repair(runner: Runner, progress: Progress, link: Link, request: Request) ->
 
         def mend(snapshot: Snapshot) -> Changes:
             assert job.existing
-            found = compare(snapshot, target, job.existing, job, read)
+            logged = read(snapshot) if trackers.is_sequential(job.flow.track) else None
+            found = compare(snapshot, target, job.existing, job, (lambda snapshot: logged) if logged else read)
             reports.append(found.report)
             rows, waits = found.drifted, job.flow.due != EVERYTHING
             if rows != NOTHING and job.flow.mode == "replace":
@@ -110,7 +114,7 @@ def _repair(runner: Runner, progress: Progress, link: Link, request: Request) ->
                 finds_deletes=not waits or rows == NOTHING,
                 deletes_within=rows,
                 mends=rows != NOTHING,
-            )
+            ).after(logged if rows != NOTHING else None)
 
         return mend
 

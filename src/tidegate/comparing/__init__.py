@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from tidegate.changes import Changes, Rows
 from tidegate.comparing.causes import explain
 from tidegate.comparing.ledger import Ledger, open_ledger
+from tidegate.comparing.pending import named_rows
 from tidegate.filters import EVERYTHING, NOTHING, Filter, all_of, any_of, in_ranges
 from tidegate.job import Job
 from tidegate.layout import DELETED_AT
@@ -85,6 +86,10 @@ def _mark_pending(
     pending = any_of(changes.rows, waiting)
     if pending != NOTHING:
         ledger.mark_pending(from_source(pending))
+    for rows in () if changes.is_full else named_rows(job, changes):
+        ledger.mark_pending(from_target(EVERYTHING) if rows is None else rows)
+        if job.flow.mode == "delete+insert" and rows:
+            ledger.mark_pending_groups(rows)
     if job.flow.mode == "delete+insert" and pending != NOTHING:
         ledger.mark_pending_groups(from_source(pending))
     if not job.flow.key and pending != NOTHING and not cursor:

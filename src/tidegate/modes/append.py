@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tidegate.changes import Counts
-from tidegate.dialect import quote
+from tidegate.dialect import listed, quote
 from tidegate.filters import NOTHING, Filter
 from tidegate.modes.landing import Landing
 from tidegate.schema import Column
@@ -37,6 +37,30 @@ class Append:
     def remove_absent(self, stage: str, covers: Filter) -> int:
         return self._remove_spare(stage, self._landing.where(covers))
 
+    def add_versions(self, stage: str) -> Counts:
+        """Like `upsert`, for states of keyed rows: one that came twice is still one."""
+        numbered = self._numbered(stage, self._landing.columns)
+        names = listed(column.name for column in self._landing.columns)
+        return self.upsert(
+            self._target.temporary(f"AS SELECT {names} FROM ({numbered}) AS t WHERE {_COPY} = 1"), NOTHING
+        )
+
+    def balance(self, added: str, removed: str | None) -> Counts:
+        """Add one copy of each row in the first stage and take one of each in the second, less those that cancel."""
+        landing, columns = self._landing, self._landing.columns
+        if removed is None:
+            return Counts(inserted=self.fill(added))
+        come, gone = self._tally(added, columns), self._tally(removed, columns)
+        present = self._tally(landing.relation, columns, f"{self._id(columns)} IN (SELECT {_ID} FROM {gone})")
+        spare = self._target.temporary(
+            f"AS SELECT p.{_ID}, p.copies + coalesce(c.copies, 0) - g.copies AS copies FROM {present} AS p"
+            f" JOIN {gone} AS g ON g.{_ID} = p.{_ID} LEFT JOIN {come} AS c ON c.{_ID} = p.{_ID}"
+            " WHERE g.copies > coalesce(c.copies, 0)"
+        )
+        deleted = self._keep_only(spare, "1 = 1")
+        source = f"({self._numbered(added, columns)}) AS s LEFT JOIN {gone} AS g ON g.{_ID} = s.{_ID}"
+        return Counts(inserted=landing.insert(source, f"s.{_COPY} > coalesce(g.copies, 0)"), deleted=deleted)
+
     def _remove_spare(self, stage: str, covered: str) -> int:
         landing = self._landing
         wanted = self._tally(stage, landing.columns)
@@ -45,6 +69,11 @@ class Append:
             f"AS SELECT p.{_ID}, coalesce(w.copies, 0) AS copies FROM {present} AS p"
             f" LEFT JOIN {wanted} AS w ON w.{_ID} = p.{_ID} WHERE p.copies > coalesce(w.copies, 0)"
         )
+        return self._keep_only(spare, covered)
+
+    def _keep_only(self, spare: str, covered: str) -> int:
+        """Leave as many copies of each row in `spare` as it says."""
+        landing = self._landing
         if not landing.any_row(spare):
             return 0
         self._target.prepare_lookup(spare, [_ID])

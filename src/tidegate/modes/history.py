@@ -89,7 +89,7 @@ class History(Merge):
     def _opens_versions(self, column: Mapped) -> bool:
         """A column that is new is filled in: the row itself did not change."""
         options, name = self._flow.options, column.target.name
-        if name in self._key or (column.change and column.change.change == "added"):
+        if name in (*self._key, options.flag) or (column.change and column.change.change == "added"):
             return False
         return name in options.history_columns if options.history_columns else name not in options.cursor
 

@@ -16,6 +16,22 @@ from tidegate.layout import LOAD_ID, LOADED_AT
 from tidegate.schema import Column, Table
 from tidegate.target import Transaction
 
+ORDER, COMMIT, TIME = "_tidegate_order", "_tidegate_commit", "_tidegate_time"
+
+
+@dataclass(frozen=True)
+class Staged:
+    """Events in temporary tables. Each has its `ORDER`; where the mode keeps states, its `COMMIT` and `TIME` too."""
+
+    upserts: str
+    deletes: str | None  # only the key, if there is one
+    truncates: tuple[tuple[int, int, int], ...]  # order, commit and time
+    written: int
+
+    @property
+    def tables(self) -> list[str]:
+        return [self.upserts, self.deletes] if self.deletes else [self.upserts]
+
 
 @dataclass(frozen=True)
 class Landing:

@@ -15,6 +15,7 @@ A tracker that needs something of the source may also have:
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
@@ -47,13 +48,20 @@ def check(source: Source, flow: Flow) -> None:
         checker(source, flow)
 
 
+def is_sequential(track: str) -> bool:
+    """Whether each change is told once and in order, so that older ones would undo a load that left them behind."""
+    return bool(_part(track, "IS_SEQUENTIAL"))
+
+
 def is_ready(track: str, source: Source, table: Table, reader: Reader) -> bool:
     return bool(_part(track, "is_ready")(source, table, reader))
 
 
-def holds_back(state: State) -> bool:
-    """Whether the source keeps changes for this table."""
-    return bool(state.details and state.details.reader and _part(state.details.track, "release"))
+def holds_back(state: State, reader: Reader) -> bool:
+    """Whether the source keeps changes for this table of the reader's target, and not of the one it was copied from."""
+    last = state.details
+    is_own = last is not None and last.reader == replace(reader, pipeline=state.pipeline).name(last.source)
+    return bool(last and is_own and _part(last.track, "release"))
 
 
 def release(source: Source, state: State, states: Sequence[State]) -> None:

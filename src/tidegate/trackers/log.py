@@ -1,2 +1,138 @@
-def is_ready(source: object, table: object, reader: object) -> bool:
-    return False
+"""`log`: take every insert, update and delete from the database's own log, up to the run's snapshot.
+
+Where the events do not tell all, they still tell which keys changed, and those rows are read from the snapshot.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import replace
+
+from tidegate.changes import Changes, Rows
+from tidegate.errors import Refusal, UsageError
+from tidegate.filters import EVERYTHING, NOTHING, Filter, any_of
+from tidegate.flow import Flow
+from tidegate.job import Job
+from tidegate.logs import Log, Passage
+from tidegate.readers import Reader
+from tidegate.results import Notice
+from tidegate.schema import Table
+from tidegate.source import Snapshot, Source
+from tidegate.state import State
+
+IS_SEQUENTIAL = True
+_MOST_KEYS = 200_000  # named in one query; with more, the table is read whole
+
+
+def _log(source: Source) -> Log:
+    log = source.offers(Log)
+    if log is None:
+        raise UsageError(
+            f"{source.identity().engine} has no log to read, so --track log cannot work. Use --track changelog or"
+            " checksum.",
+            "conflicting_options",
+        )
+    return log
+
+
+def check(source: Source, flow: Flow) -> None:
+    log = _log(source)
+    if flow.table.is_view:
+        raise UsageError("A view has no log, so it cannot have --track log. Use checksum.", "conflicting_options")
+    if flow.table.hides_rows:
+        raise Refusal(
+            "Row-level security applies to this role, but not to the log, which would show the hidden rows. Use a role"
+            " with BYPASSRLS, or --track checksum.",
+            "hidden_rows",
+        )
+    log.check(flow)
+    flow.reader.feeds.tables[flow.table.name] = flow.table
+
+
+def is_ready(source: Source, table: Table, reader: Reader) -> bool:
+    log = source.offers(Log)
+    return log is not None and log.is_kept(table, reader.name(source.identity()))
+
+
+def release(source: Source, name: str, state: State, remaining: Sequence[State]) -> None:
+    if not remaining and (log := source.offers(Log)):
+        log.release(name)
+
+
+def mark(source: Source, job: Job) -> Callable[[Snapshot], Changes]:
+    flow, log = job.flow, _log(source)
+    is_own = job.last is None or job.last.track != "log" or job.last.reader == flow.reader_name
+    if not is_own and not (flow.options.adopt or flow.options.full_refresh):
+        assert job.last
+        raise Refusal(
+            f"The target was copied or moved: its log is kept as {job.last.reader} for the original, which would lose"
+            " what a copy took. Add --adopt to give this one a log of its own. If the original is gone, also free"
+            " its slot, which tidegate doctor shows how to do.",
+            "copied_target",
+        )
+    # Before a full read, the events matter only to a history, which wants the states in between.
+    is_stale = any(column.stale for column in (*job.layout.inputs, *job.layout.columns))
+    is_needed = not job.restart or (flow.keeps_states and not (job.is_empty or job.clears or is_stale))
+    since = job.position if is_own and is_needed and job.position else None
+    take = log.mark(flow, job.layout.reads, since)
+
+    def read(snapshot: Snapshot) -> Changes:
+        passage = take(snapshot)
+        if passage.gap:
+            said = Notice("log_gap", f"The log has a gap, since {passage.gap}, so all rows were compared.")
+            warnings = (said,) if since and flow.reader.consumes else ()
+            return Changes(EVERYTHING, passage.gap, passage.position, passage.watermark, gap=True, warnings=warnings)
+        return _changes(log, job, passage)
+
+    return read
+
+
+def _changes(log: Log, job: Job, passage: Passage) -> Changes:
+    flow, events = job.flow, passage.events
+    reason = f"{events.count:,} logged change{'s' * (events.count != 1)}" if events else "no logged change"
+    changes = Changes(
+        passage.attached, reason, passage.position, passage.watermark, finds_deletes=not passage.lost_rows, share=0
+    )
+    if events is None:
+        return changes
+    doubt = passage.doubt or _doubt(job, events.unchanged)
+    is_widened = any(change.change == "added" for change in job.layout.changes)
+    changes = replace(changes, events=None if doubt else events)
+    if not doubt and not is_widened:
+        return changes
+    # Under a new column, the rows that were written are named too, so that only a default costs a full read.
+    rows, keys = _written(log, flow, passage), passage.keys
+    if rows == EVERYTHING or keys is None:
+        changes = replace(changes, rows=EVERYTHING, gap=True, reason=doubt or "a column was added")
+    else:
+        changes = replace(changes, rows=any_of(rows, passage.attached), touched=lambda key: Rows(tuple(key), keys))
+    if doubt and flow.keeps_states:
+        message = f"Only the last state of each changed row was loaded, since {doubt}."
+        return replace(changes, warnings=(Notice("states_merged", message),))
+    return changes if flow.keeps_states else replace(changes, events=None)
+
+
+def _doubt(job: Job, unchanged: frozenset[str]) -> str | None:
+    flow = job.flow
+    if flow.key and not flow.key_is_unique and not flow.keeps_states:
+        return "the source does not see to it that the key is unique"
+    # The target has such a value only if it holds the row once, and as it is. A repair may not rely on it at all.
+    is_at_hand = (
+        flow.is_keyed and not (flow.transform or flow.table.where) and (flow.reader.consumes or flow.keeps_states)
+    )
+    if unchanged and not is_at_hand:
+        return f'the log leaves out unchanged values of "{min(unchanged)}" (REPLICA IDENTITY FULL would keep them)'
+    return None
+
+
+def _written(log: Log, flow: Flow, passage: Passage) -> Filter:
+    if passage.truncated or passage.keys is None:
+        return EVERYTHING
+    keys: set[tuple[str | None, ...]] = set()
+    with closing(passage.keys()) as batches:
+        for batch in batches:
+            keys.update(zip(*(values.to_pylist() for values in batch.columns), strict=True))
+            if len(keys) > _MOST_KEYS:
+                return EVERYTHING
+    return log.having(flow.table, flow.key, list(zip(*keys, strict=True))) if keys else NOTHING

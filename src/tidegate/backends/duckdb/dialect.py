@@ -201,6 +201,12 @@ class DuckDBDialect(Dialect):
             "(" + " OR ".join(f"{exactly(left, one)} IS DISTINCT FROM {exactly(right, one)}" for one in columns) + ")"
         )
 
+    def microseconds(self, instant: str) -> str:
+        return f"coalesce(epoch_us({instant}), 0)"
+
+    def from_microseconds(self, number: str) -> str:
+        return f"make_timestamptz(CAST({number} AS BIGINT))"
+
     def _row_text(self, columns: Sequence[Column], prefix: str) -> str:
         texts = (self.render(prefix + quote(column.name), column) for column in columns)
         return " || ".join(f"coalesce(replace({text}, '|', '||') || '|,', '|-')" for text in texts)

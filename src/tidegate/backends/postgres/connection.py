@@ -24,7 +24,7 @@ from tidegate.source import Row
 log = logging.getLogger("tidegate.sql")
 
 # Every setting that shapes a value's text, and the time-outs that a role may have for ordinary queries.
-_SETTINGS = (
+SETTINGS = (
     "SET LOCAL TimeZone = 'UTC'; SET LOCAL DateStyle = 'ISO, YMD'; SET LOCAL IntervalStyle = 'iso_8601';"
     " SET LOCAL extra_float_digits = 3; SET LOCAL bytea_output = 'hex'; SET LOCAL jit = off;"
     " SET LOCAL statement_timeout = 0; SET LOCAL idle_in_transaction_session_timeout = 0;"
@@ -76,11 +76,11 @@ def _connect_error(url: str, error: psycopg.Error) -> Error:
 
 
 class Connection:
-    def __init__(self, url: str, timeout: float) -> None:
+    def __init__(self, url: str, timeout: float, replication: str | None = None) -> None:
         self._label, self._timeout = mask(url), timeout
         self._parameters = _parameters(url, timeout)
         try:
-            self.driver = self._connect()
+            self.driver = self._connect(replication)
         except psycopg.Error as error:
             raise _connect_error(url, error) from None
         self._backend = self._first_backend = self.driver.info.backend_pid  # a pooler has another for each transaction
@@ -90,8 +90,8 @@ class Connection:
         self._closing = threading.Lock()
         threading.Thread(target=self._watch, name="tidegate-watch", daemon=True).start()
 
-    def _connect(self) -> psycopg.Connection[Row]:
-        info = psycopg.conninfo.make_conninfo(**self._parameters)
+    def _connect(self, replication: str | None = None) -> psycopg.Connection[Row]:
+        info = psycopg.conninfo.make_conninfo("", **self._parameters | {"replication": replication})
         return psycopg.connect(info, autocommit=True, prepare_threshold=None)
 
     @contextmanager
@@ -146,7 +146,7 @@ class Connection:
         """`first` runs before any query, so before the transaction's snapshot is fixed."""
         unlimited = "; SET LOCAL transaction_timeout = 0" if self.driver.info.server_version >= 170000 else ""
         try:
-            self._backend = self.query(f"BEGIN {mode}; {_SETTINGS}{unlimited}; {first}SELECT pg_backend_pid()")[0][0]
+            self._backend = self.query(f"BEGIN {mode}; {SETTINGS}{unlimited}; {first}SELECT pg_backend_pid()")[0][0]
             yield
             self.execute("COMMIT")
         except BaseException:

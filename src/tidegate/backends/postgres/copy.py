@@ -34,19 +34,19 @@ def _wait(connection: Connection, events: int = selectors.EVENT_READ) -> None:
     connection.driver.pgconn.consume_input()
 
 
-def _flush(connection: Connection) -> None:
+def flush(connection: Connection) -> None:
     while connection.driver.pgconn.flush():
         _wait(connection, selectors.EVENT_READ | selectors.EVENT_WRITE)
 
 
-def _results(connection: Connection) -> None:
+def results(connection: Connection) -> None:
     """Wait until the server has begun the COPY or finished it, and raise its error if it has one."""
     channel, failure = connection.driver.pgconn, None
     while True:
         while channel.is_busy():
             _wait(connection)
         result = channel.get_result()
-        if result is None or result.status in (pq.ExecStatus.COPY_IN, pq.ExecStatus.COPY_OUT):
+        if result is None or result.status in (pq.ExecStatus.COPY_IN, pq.ExecStatus.COPY_OUT, pq.ExecStatus.COPY_BOTH):
             break
         if result.status == pq.ExecStatus.FATAL_ERROR:
             failure = failure or psycopg.errors.error_from_result(result)
@@ -54,17 +54,17 @@ def _results(connection: Connection) -> None:
         raise failure
 
 
-def _begin(connection: Connection, sql: str) -> None:
+def begin(connection: Connection, sql: str) -> None:
     log.debug("%s", sql)
     with connection.waiting():
         connection.driver.pgconn.send_query(sql.encode())
-        _flush(connection)
-        _results(connection)
+        flush(connection)
+        results(connection)
 
 
 def read(connection: Connection, sql: str, lead: bytes = b"") -> Generator[Chunk, None, None]:
     """The output of a `COPY ... TO STDOUT` in chunks of whole rows, each after `lead`."""
-    _begin(connection, sql)
+    begin(connection, sql)
     channel = connection.driver.pgconn
     take, size, streaming = channel.get_copy_data, 0, False
     try:
@@ -80,7 +80,7 @@ def read(connection: Connection, sql: str, lead: bytes = b"") -> Generator[Chunk
                         rows += 1
                         size, row = take(1)
                     if size < 0:
-                        _results(connection)
+                        results(connection)
                         break
                     if rows == before:
                         if streaming:
@@ -138,7 +138,7 @@ def _parse(data: bytearray, names: list[str]) -> pa.RecordBatch:
 
 def write(connection: Connection, sql: str, chunks: Iterable[Any]) -> None:
     """Feed a `COPY ... FROM STDIN`."""
-    _begin(connection, sql)
+    begin(connection, sql)
     channel = connection.driver.pgconn
     try:
         for chunk in chunks:
@@ -146,8 +146,8 @@ def write(connection: Connection, sql: str, chunks: Iterable[Any]) -> None:
             with connection.waiting():
                 for start in range(0, len(data), _WRITE_BYTES):
                     while not channel.put_copy_data(data[start : start + _WRITE_BYTES]):
-                        _flush(connection)
-                    _flush(connection)
+                        flush(connection)
+                    flush(connection)
     except BaseException:
         with suppress(Exception):
             _end(connection, b"abandoned")
@@ -158,9 +158,9 @@ def write(connection: Connection, sql: str, chunks: Iterable[Any]) -> None:
 def _end(connection: Connection, error: bytes | None) -> None:
     with connection.waiting():
         while not connection.driver.pgconn.put_copy_end(error):
-            _flush(connection)
-        _flush(connection)
-        _results(connection)
+            flush(connection)
+        flush(connection)
+        results(connection)
 
 
 def as_csv(batches: Iterator[pa.RecordBatch], columns: Sequence[Column]) -> Generator[pa.Buffer, None, None]:

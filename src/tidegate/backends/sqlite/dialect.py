@@ -141,6 +141,12 @@ class SQLiteDialect(Dialect):
     def just_after(self, instant: str) -> str:
         return f"tidegate_just_after({instant})"
 
+    def microseconds(self, instant: str) -> str:
+        return f"tidegate_instant({instant})"
+
+    def from_microseconds(self, number: str) -> str:
+        return f"tidegate_from_instant({number})"
+
     def in_ranges(self, table: Table, rows: InRanges) -> str:
         # Never by BETWEEN: an integer column may hold other values, which have a range but lie in no interval.
         return f"{self.range_of(table, rows.ranges)} IN ({', '.join(map(str, rows.numbers))})"

@@ -39,6 +39,10 @@ def _just_after(value: str) -> str:
     return written(datetime.fromisoformat(value) + _MICROSECOND)
 
 
+def _from_instant(number: int | None) -> str | None:
+    return None if number is None else written(EPOCH + number * _MICROSECOND)
+
+
 def _fingerprint(*values: object) -> bytes:
     return blake2b(repr(values).encode(), digest_size=16).digest()
 
@@ -65,4 +69,5 @@ def register(driver: sqlite3.Connection) -> None:
     driver.create_function("tidegate_range", -1, _range, deterministic=True)
     driver.create_function("tidegate_in_utc", 2, _in_utc, deterministic=True)
     driver.create_function("tidegate_just_after", 1, _just_after, deterministic=True)
+    driver.create_function("tidegate_from_instant", 1, _from_instant, deterministic=True)
     driver.create_aggregate("tidegate_digest", -1, _Digest)

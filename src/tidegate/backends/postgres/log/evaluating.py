@@ -1,0 +1,80 @@
+"""Have the source compute from logged values what the log lacks: generated columns, `where`, and our own text form."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
+
+import pyarrow as pa
+
+from tidegate.backends.postgres.dialect import PostgresDialect
+from tidegate.backends.postgres.log.publication import Facts
+from tidegate.dialect import quote
+from tidegate.schema import BOOL, OWN_PREFIX, Column, Table
+from tidegate.source import Snapshot
+
+PASSES = f"{OWN_PREFIX}passes"
+_dialect = PostgresDialect()
+
+
+def is_respelled(column: Column) -> bool:
+    """Whether its values travel in another text than the one that PostgreSQL prints."""
+    return _dialect.render("value", column) != "value"
+
+
+def as_rows(
+    columns: Sequence[Column], values: Sequence[Sequence[str | None]], collations: Mapping[str, str] | None = None
+) -> str:
+    """A subquery with these values, numbered."""
+
+    def literal(texts: Sequence[str | None]) -> str:
+        items = ("NULL" if one is None else '"' + one.replace("\\", "\\\\").replace('"', '\\"') + '"' for one in texts)
+        return f"CAST({_dialect.text('{' + ','.join(items) + '}')} AS text[])"
+
+    def typed(number: int, column: Column) -> str:
+        collation = f" COLLATE {collations[column.name]}" if collations and column.name in collations else ""
+        return f"CAST(c{number} AS {column.local or column.native}){collation} AS {quote(column.name)}"
+
+    outputs = ", ".join([*(typed(*one) for one in enumerate(columns)), f"{OWN_PREFIX}number"])
+    slots = ", ".join([*(f"c{number}" for number in range(len(values))), f"{OWN_PREFIX}number"])
+    return f"(SELECT {outputs} FROM unnest({', '.join(map(literal, values))}) WITH ORDINALITY AS given({slots}))"
+
+
+def _named_in(expressions: Iterable[str], table: Table) -> set[str]:
+    """The columns that they may use, or more."""
+    text = " ".join(expressions).lower().replace('""', '"')
+    is_whole = table.name.name.lower() in text.replace(f"{table.name.name.lower()}.", "")
+    return {name for name in table.names if is_whole or name.lower() in text}
+
+
+def inputs(table: Table, columns: Sequence[Column], facts: Facts) -> set[str]:
+    """The columns from which others, or the filter, are computed."""
+    filtered = _named_in([table.where or ""], table)
+    generated = facts.generated.keys() & {*filtered, *(column.name for column in columns)}
+    return filtered | _named_in([facts.generated[name] for name in generated], table)
+
+
+def evaluate(
+    snapshot: Snapshot, table: Table, columns: Sequence[Column], facts: Facts, logged: Mapping[str, pa.Array], size: int
+) -> dict[str, pa.Array]:
+    """`logged`, with those of `columns` that need the source's help, and `PASSES` if the table has a filter."""
+    computed = [column for column in columns if is_respelled(column) or column.name in facts.generated]
+    if not computed and not table.where:
+        return dict(logged)
+    used = inputs(table, columns, facts) | {column.name for column in computed}
+    given = [table.column(name) for name in sorted(used - facts.generated.keys())]
+    values = [logged[column.name].to_pylist() for column in given] or [[None] * size]
+    made = "".join(
+        f", CAST({facts.generated[name]} AS {table.column(name).local or table.column(name).native}) AS {quote(name)}"
+        for name in sorted(used & facts.generated.keys())
+    )
+    alias = quote(table.name.name)
+    outputs = [_dialect.render(f"{alias}.{quote(column.name)}", column) for column in computed]
+    if table.where:
+        outputs.append(f"coalesce(({table.where}\n), false)")
+        computed.append(Column(PASSES, BOOL, "boolean"))
+    rows = f"(SELECT *{made} FROM {as_rows(given, values, facts.collations)} AS {alias}) AS {alias}"
+    sql = f"SELECT {', '.join(outputs)} FROM {rows} ORDER BY {OWN_PREFIX}number"
+    with closing(snapshot.batches(sql, computed)) as batches:
+        found = pa.Table.from_batches(list(batches))
+    return {**logged, **{one.name: made.combine_chunks() for one, made in zip(computed, found.columns, strict=True)}}

@@ -1,0 +1,204 @@
+"""One slot, read once for all the tables of a run, and confirmed only up to what every one of them has committed."""
+
+from __future__ import annotations
+
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from tidegate.backends.postgres.connection import Connection
+from tidegate.backends.postgres.log import moments, publication, slots
+from tidegate.backends.postgres.log.moments import Moment
+from tidegate.backends.postgres.log.pages import Pages, Stretch
+from tidegate.backends.postgres.log.transports import Stream, peek
+from tidegate.errors import Error, LoadError, Remedied, Transient
+from tidegate.readers import Feed, Reader
+from tidegate.schema import Table, TableName
+from tidegate.source import Snapshot
+from tidegate.state import State
+
+_PEEK_PAUSE = 1.0  # seconds between two looks, where the log cannot be streamed
+_CONFIRM_AFTER = 2.0  # a follower's slot lags this much, so that `verify` beside it finds what it has yet to apply
+
+
+class Journal(Feed):
+    def __init__(self, url: str, timeout: float, name: str, reader: Reader) -> None:
+        self._url, self._timeout, self._name, self._reader = url, timeout, name, reader
+        self._lock = threading.RLock()
+        self._aside: Connection | None = None  # for what cannot be asked within a snapshot
+        self._stream: Stream | None = None
+        self._pages: Pages | None = None
+        self._moments: weakref.WeakKeyDictionary[Snapshot, Moment] = weakref.WeakKeyDictionary()
+        self._taken: dict[TableName, int] = {}
+        self._due: list[tuple[float, int]] = []  # positions to confirm, and when
+        self._confirmed, self._is_new = 0, False
+
+    def _connection(self) -> Connection:
+        self._aside = self._aside or Connection(self._url, self._timeout)
+        return self._aside
+
+    @contextmanager
+    def _using(self) -> Iterator[None]:
+        """After a failure nothing is known of where the stream stood, so it starts again from a table's position."""
+        with self._lock:
+            try:
+                yield
+            except BaseException as error:
+                self._hang_up()
+                if not isinstance(error, LoadError):
+                    raise
+                if slots.sqlstate(error) == "42704" and publication.NAME in str(error) and self._reader.consumes:
+                    # The slot is gone; or it starts where there was no publication, and can never get past that.
+                    slots.drop(self._connection(), self._name)
+                    raise Remedied(f"The slot {self._name} could not be read, and is made anew.", "log_gap") from error
+                if slots.sqlstate(error) == "55000":
+                    raise Transient(f"{error} Run again, to start a new slot.", "log_gap") from error
+                raise slots.in_use(error, self._name) from error.__cause__
+
+    def _hang_up(self) -> None:
+        stream, aside, self._stream, self._aside, self._pages = self._stream, self._aside, None, None, None
+        for connection in (stream and stream.connection, aside):
+            if connection:
+                connection.close()
+
+    def open_slot(self, connection: Connection) -> slots.Slot | None:
+        """Making one waits for every writing transaction of the server, so the target's must not have written yet."""
+        with self._lock:
+            slot = slots.find(connection, self._name)
+            if slot is None and self._reader.consumes:
+                self._hang_up()
+                slots.create(connection, self._name)
+                slot, self._is_new = slots.find(connection, self._name), True
+            self._confirmed = slot.confirmed if slot else 0
+            return slot
+
+    def moment(self, snapshot: Snapshot) -> Moment:
+        with self._using():
+            if snapshot not in self._moments:
+                self._moments[snapshot] = moments.take(snapshot, self._connection)
+            return self._moments[snapshot]
+
+    def skip(self, table: Table, lsn: int) -> None:
+        """The table is read whole, and needs the log only from here on."""
+        self._taken[table.name] = lsn
+
+    def read(self, table: Table, start: int, before: Moment, now: Moment) -> Stretch:
+        with self._using():
+            self._reader.feeds.tables[table.name] = table
+            if self._pages is None or not self._pages.cover(table, start):
+                self._start(start)
+            self._receive(lambda pages: pages.reached >= now.lsn, now.lsn)
+            assert self._pages
+            if self._pages.start > start:
+                raise Transient(f"Another run moved the slot {self._name} meanwhile. Run again.", "source_changed")
+            stretch = self._pages.between(table, start, before, now)
+            self._taken[table.name] = stretch.end
+            return stretch
+
+    def _start(self, start: int) -> None:
+        if self._stream:
+            self._stream.close()
+        self._stream, self._pages = None, Pages(start, self._reader.feeds.tables.values())
+        if not self._reader.consumes:
+            return
+        try:
+            connection = Connection(self._url, self._timeout, replication="database")
+        except LoadError:  # as through a pooler
+            return
+        try:
+            self._stream = Stream(connection, self._name, start)
+        except LoadError as error:
+            connection.close()
+            if slots.sqlstate(error) != "42601":  # or it was let through as an ordinary connection
+                raise
+        else:  # the server would start at the slot's own position without a word; now nobody else can move that
+            slot = slots.find(self._connection(), self._name)
+            self._pages.forget(slot.confirmed if slot else start)
+
+    def _receive(self, is_enough: Callable[[Pages], bool], until: int | None, patience: float = 0.01) -> None:
+        pages, stream = self._pages, self._stream
+        assert pages
+        if stream:
+            with stream.connection.waiting():
+                while not is_enough(pages):
+                    pages.add(stream.receive(patience))
+                    pages.reached = max(pages.reached, stream.sent)
+        elif pages.reached < (until := until or moments.flushed(self._connection())):
+            for messages in peek(self._connection(), self._name, until, pages.forget):
+                pages.add(messages)
+            pages.reached = max(pages.reached, until)
+
+    def _news(self, pages: Pages, tables: set[TableName]) -> set[TableName]:
+        return {name for name, lsn in pages.latest().items() if self._taken.get(name, lsn + 1) <= lsn} & tables
+
+    def wait(self, seconds: float, tables: set[TableName]) -> set[TableName]:
+        deadline = time.monotonic() + seconds
+        try:
+            with self._using():
+                self._confirm(time.monotonic())
+                if self._pages is None and self._taken:
+                    self._start(max(min(self._taken.values()), self._confirmed))
+                if self._stream is None:
+                    time.sleep(min(seconds, _PEEK_PAUSE))
+                if self._pages is None:
+                    return set()
+                self._receive(lambda pages: bool(self._news(pages, tables)) or time.monotonic() > deadline, None, 0.25)
+                return self._news(self._pages, tables)
+        except Error:
+            taken, self._taken = (
+                tables & self._taken.keys(),
+                {},
+            )  # their loads will connect again, or report what is wrong
+            return taken
+
+    def acknowledge(self, states: Sequence[State]) -> None:
+        ours = [
+            state
+            for state in states
+            if state.details and (state.details.track, state.details.reader) == ("log", self._name)
+        ]
+        with self._using():
+            if not ours and self._is_new:  # no first load came about, and nobody would come back for the slot
+                self._hang_up()
+                slots.drop(self._connection(), self._name)
+            # A table that is behind the slot has its gap already, and gains nothing from holding the others back.
+            held = [
+                (one, one.position["lsn"])
+                for one in ours
+                if (one.position or {}).get("lsn", -1) >= self._confirmed and one.position
+            ]
+            if not held:
+                return
+            delay = _CONFIRM_AFTER if self._reader.follows else 0
+            self._due.append((time.monotonic() + delay, min(lsn for _, lsn in held)))
+            self._confirm(time.monotonic())
+            running = [
+                lsn
+                for one, lsn in held
+                if one.status == "ok" and one.details and one.details.source_table in self._taken
+            ]
+            if self._pages and running:
+                self._pages.forget(min(*running, self._pages.reached))
+
+    def _confirm(self, now: float) -> None:
+        ripe = [lsn for when, lsn in self._due if when <= now]
+        # A table may have been added since, at a lower position.
+        lsn, self._due = min([*ripe[-1:], *(lsn for _, lsn in self._due[-1:])], default=0), self._due[len(ripe) :]
+        if ripe and self._stream:
+            self._stream.confirm(lsn)
+        elif ripe:
+            slots.advance(self._connection(), self._name, lsn)
+
+    def interrupt(self) -> None:
+        for connection in (self._stream and self._stream.connection, self._aside):
+            if connection:
+                connection.interrupt()
+
+    def close(self) -> None:
+        with suppress(Error), self._using():
+            self._confirm(float("inf"))
+            if self._stream:
+                self._stream.close()
+        self._hang_up()

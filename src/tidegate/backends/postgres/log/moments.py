@@ -1,0 +1,67 @@
+"""A snapshot of the source, and where the log stood when it was taken."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tidegate.backends.postgres.connection import Connection
+from tidegate.changes import Position
+from tidegate.source import Snapshot
+
+_NOW = """
+SELECT pg_current_snapshot()::text, pg_current_wal_insert_lsn() - '0/0', pg_current_wal_flush_lsn() - '0/0',
+  current_setting('wal_block_size')::int, pg_size_bytes(current_setting('wal_segment_size')),
+  extract(epoch FROM current_setting('wal_writer_delay')::interval)"""
+_FLUSHED = "SELECT pg_current_wal_flush_lsn() - '0/0'"
+# A commit that wrote to the log waits until all before it is on disk.
+_FLUSH = "SET LOCAL synchronous_commit = local; SELECT pg_logical_emit_message(true, 'tidegate', '')"
+_PAGE_HEADER, _SEGMENT_HEADER = 24, 40
+
+
+def shown(lsn: int) -> str:
+    return f"{lsn >> 32:X}/{lsn & 0xFFFFFFFF:X}"
+
+
+@dataclass(frozen=True)
+class Moment:
+    lsn: int  # every transaction that the snapshot sees committed before this
+    next: int  # the first transaction id that had not ended
+    running: frozenset[int]  # lower ids that had not ended either, in their low 32 bits
+
+    def sees(self, lsn: int, xid: int) -> bool:
+        """For a transaction that committed at `lsn`. The log has only the low 32 bits of its id."""
+        return lsn < self.lsn and (xid - self.next) & 0x80000000 != 0 and xid not in self.running
+
+    def position(self, lsn: int) -> Position:
+        return {"lsn": lsn, "until": self.lsn, "next": self.next, "running": sorted(self.running)}
+
+    @staticmethod
+    def of(position: Position) -> Moment:
+        return Moment(position["until"], position["next"], frozenset(position["running"]))
+
+
+def flushed(connection: Connection) -> int:
+    return int(connection.query(_FLUSHED)[0][0])
+
+
+def take(snapshot: Snapshot, aside: Callable[[], Connection]) -> Moment:
+    """An asynchronous commit is visible before it can be decoded, or is safe from a crash. So this waits for it."""
+    ((text, inserted, on_disk, page, segment, delay),) = snapshot.query(_NOW)
+    lsn, started, has_asked = int(inserted), time.monotonic(), False
+    if lsn % page == _PAGE_HEADER or lsn % segment == _SEGMENT_HEADER:  # the last record ended with its page
+        lsn -= lsn % page
+    while on_disk < lsn:
+        waited = time.monotonic() - started
+        if waited > 3 * float(delay) + 0.1:  # by now every commit is on disk, and the rest may never be
+            lsn = int(on_disk)
+            break
+        if waited > 0.02 and not has_asked:
+            has_asked = True
+            aside().query_if_allowed(_FLUSH)
+        else:
+            time.sleep(0.003)
+        on_disk = flushed(aside())
+    _, next_id, running = text.split(":")
+    return Moment(lsn, int(next_id), frozenset(int(xid) & 0xFFFFFFFF for xid in running.split(",") if xid))

@@ -1,0 +1,176 @@
+"""A stretch of the log, decoded once and put aside by table."""
+
+from __future__ import annotations
+
+from array import array
+from bisect import bisect_left
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from tidegate.backends.postgres import catalog
+from tidegate.backends.postgres.log.moments import Moment
+from tidegate.changes import BATCH_BYTES
+from tidegate.schema import Table, TableName
+
+if TYPE_CHECKING:
+    from tidegate.backends.postgres.log.pgoutput import Shape
+    from tidegate.spools import Kept, Spool
+
+_ROWS, _BEGIN, _COMMIT, _RELATION, _TRUNCATE = frozenset(b"IUD"), *b"BCRT"
+_MOST_WAITING = 4 * BATCH_BYTES  # unparsed, over all tables
+
+
+@dataclass(frozen=True)
+class Page:
+    """Rows of one shape; or, with none, a truncate."""
+
+    first: int
+    last: int
+    time: int = 0
+    shape: Shape | None = None
+    rows: Kept | None = None
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """A table's pages, of which the commits in `[start, until)` count, but for those `left_out`."""
+
+    pages: list[Page]
+    start: int
+    until: int
+    left_out: frozenset[int]
+    end: int  # with these, the table has every commit before this
+
+
+@dataclass
+class _Chapter:
+    oids: frozenset[bytes]
+    pages: list[Page] = field(default_factory=list)
+    latest: int = -1
+    shape: Shape | None = None  # of the messages that wait to be parsed
+    messages: list[bytes] = field(default_factory=list)
+    lsns: list[int] = field(default_factory=list)
+    times: list[int] = field(default_factory=list)
+
+
+def _oids(table: Table) -> frozenset[bytes]:
+    return frozenset(oid.to_bytes(4) for oid in (int(catalog.oid_of(table)), *table.parts))
+
+
+class Pages:
+    """Has every commit from `start` up to `reached`."""
+
+    def __init__(self, start: int, tables: Iterable[Table]) -> None:
+        self.start = self.reached = start
+        self._chapters: dict[TableName, _Chapter] = {}
+        self._readers: dict[bytes, list[_Chapter]] = {}
+        self._passed: dict[bytes, int] = {}  # the last commit to each relation
+        self._shapes: dict[bytes, Shape] = {}
+        self._lsns, self._xids = array("q"), array("L")
+        self._lsn = self._time = self._waiting = 0
+        self._spool: Spool | None = None
+        for table in tables:
+            self.cover(table, start)
+
+    def cover(self, table: Table, start: int) -> bool:
+        """Keep the table's changes from now on. False if some since `start` were not kept."""
+        known, oids = self._chapters.get(table.name) or _Chapter(frozenset()), _oids(table)
+        if start < self.start or any(self._passed.get(oid, -1) >= start for oid in oids ^ known.oids):
+            return False
+        if oids != known.oids:
+            known.oids, self._chapters[table.name] = oids, known
+            self._readers = {}
+            for chapter in self._chapters.values():
+                for oid in chapter.oids:
+                    self._readers.setdefault(oid, []).append(chapter)
+        return True
+
+    def add(self, messages: list[bytes]) -> None:
+        if not messages:
+            return
+        from tidegate.backends.postgres.log import pgoutput
+
+        lsn, time, readers, shapes, passed = self._lsn, self._time, self._readers, self._shapes, self._passed
+        for message in messages:
+            letter = message[0]
+            if letter in _ROWS:
+                if lsn < self.reached:  # a peek repeats what it gave before
+                    continue
+                oid = message[1:5]
+                passed[oid] = lsn
+                for chapter in readers.get(oid, ()):
+                    if chapter.shape is not shapes[oid]:
+                        self._parse(chapter)
+                        chapter.shape = shapes[oid]
+                    chapter.messages.append(message)
+                    chapter.lsns.append(lsn)
+                    chapter.times.append(time)
+            elif letter == _BEGIN:
+                lsn, time, xid = pgoutput.begin(message)
+                if lsn >= self.reached:
+                    self._lsns.append(lsn)
+                    self._xids.append(xid)
+            elif letter == _COMMIT:
+                self.reached = max(self.reached, lsn + 1)
+            elif letter == _RELATION:
+                shape = pgoutput.relation(message)
+                shapes[message[1:5]] = next((one for one in shapes.values() if one == shape), shape)
+            elif letter == _TRUNCATE and lsn >= self.reached:
+                for oid in pgoutput.truncated(message):
+                    passed[oid] = lsn
+                    for chapter in readers.get(oid, ()):
+                        self._parse(chapter)
+                        chapter.pages.append(Page(lsn, lsn, time))
+                        chapter.latest = lsn
+        self._lsn, self._time = lsn, time
+        self._waiting += sum(map(len, messages)) + 100 * len(messages)
+        if self._waiting > _MOST_WAITING:
+            for chapter in self._chapters.values():
+                self._parse(chapter)
+            self._waiting = 0
+
+    def _parse(self, chapter: _Chapter) -> None:
+        if not chapter.messages:
+            return
+        from tidegate.backends.postgres.log import pgoutput
+        from tidegate.spools import Spool
+
+        assert chapter.shape
+        self._spool = self._spool or Spool()
+        rows = self._spool.keep(pgoutput.rows(chapter.messages, chapter.lsns, chapter.times, chapter.shape))
+        chapter.pages.append(Page(chapter.lsns[0], chapter.lsns[-1], shape=chapter.shape, rows=rows))
+        chapter.latest, chapter.messages, chapter.lsns, chapter.times = chapter.lsns[-1], [], [], []
+
+    def latest(self) -> dict[TableName, int]:
+        """Each table's last commit that has begun to arrive."""
+        return {name: one.lsns[-1] if one.lsns else one.latest for name, one in self._chapters.items()}
+
+    def between(self, table: Table, start: int, before: Moment, now: Moment) -> Stretch:
+        """The commits from `start` on that `now` sees and `before` did not."""
+        chapter = self._chapters[table.name]
+        self._parse(chapter)
+        first, last = bisect_left(self._lsns, start), bisect_left(self._lsns, now.lsn)
+        known = bisect_left(self._lsns, before.lsn)
+        unseen = [
+            lsn
+            for lsn, xid in zip(self._lsns[first:last], self._xids[first:last], strict=True)
+            if not now.sees(lsn, xid)
+        ]
+        seen = [
+            lsn
+            for lsn, xid in zip(self._lsns[first:known], self._xids[first:known], strict=True)
+            if before.sees(lsn, xid)
+        ]
+        pages = [page for page in chapter.pages if page.last >= start and page.first < now.lsn]
+        return Stretch(pages, start, now.lsn, frozenset(unseen + seen), min(unseen, default=now.lsn))
+
+    def forget(self, before: int) -> None:
+        if before <= self.start:
+            return
+        self.start, self._spool = before, None  # the old spool goes with its last page
+        self.reached = max(self.reached, before)
+        count = bisect_left(self._lsns, before)
+        del self._lsns[:count], self._xids[:count]
+        for chapter in self._chapters.values():
+            chapter.pages = [page for page in chapter.pages if page.last >= before]

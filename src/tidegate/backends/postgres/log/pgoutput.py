@@ -1,0 +1,127 @@
+"""Parse `pgoutput`'s messages, protocol 1: a column at a time over many rows, so no value becomes a Python object."""
+
+from __future__ import annotations
+
+import json
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tidegate.changes import DELETE, MOVED, UPSERT
+
+BEFORE = "b"  # a row as it was before the update that follows it, which is then MOVED
+HEAD = ("lsn", "time", "kind", "unchanged")
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A table's columns as they were when its next rows were written."""
+
+    names: tuple[str, ...]
+    identity: frozenset[str]  # an old row has only these
+
+
+def relation(message: bytes) -> Shape:
+    at = message.index(0, message.index(0, 5) + 1) + 4
+    names, identity = [], set()
+    while at < len(message):
+        end = message.index(0, at + 1)
+        names.append(message[at + 1 : end].decode())
+        if message[at] & 1:
+            identity.add(names[-1])
+        at = end + 9
+    return Shape(tuple(names), frozenset(identity))
+
+
+def truncated(message: bytes) -> list[bytes]:
+    return [message[at : at + 4] for at in range(6, len(message), 4)]
+
+
+def begin(message: bytes) -> tuple[int, int, int]:
+    """Where the transaction's commit is in the log, its time in microseconds since 1970, and its id."""
+    lsn, since_2000, xid = struct.unpack_from(">QqI", message, 1)
+    return lsn, since_2000 + 946_684_800_000_000, xid
+
+
+def _int(number: int) -> pa.Scalar:
+    return pa.scalar(number, pa.int32())
+
+
+def _is(octets: pa.Array, letter: str) -> pa.Array:
+    return pc.equal(octets, pa.scalar(ord(letter), pa.uint8()))
+
+
+def counting(size: int) -> pa.Array:
+    return pc.cumulative_sum(pa.repeat(_int(1), size), start=_int(-1))
+
+
+@dataclass(frozen=True)
+class _Tuples:
+    values: list[pa.Array]
+    unchanged: list[pa.Array]
+    ends: pa.Array
+
+
+def _tuples(octets: pa.Array, at: pa.Array, width: int, longest: int) -> _Tuples:
+    """Each value is `n`, `u` for unchanged, or `t` with four bytes of length and the text."""
+    size = len(at)
+    halves = counting(2 * size)
+    woven = pc.add(pc.shift_right(halves, _int(1)), pc.multiply(pc.bit_wise_and(halves, _int(1)), _int(size)))
+    evens, no_index = pc.shift_left(halves[:size], _int(1)), pa.scalar(None, pa.int32())
+    places = [_int(place) for place in range(5 - (longest.bit_length() + 7) // 8, 5)]
+    zero, one, five, eight = map(_int, (0, 1, 5, 8))
+    values, unchanged = [], []
+    for _ in range(width):
+        marker, length = octets.take(at), zero
+        for place in places:
+            length = pc.add(pc.shift_left(length, eight), octets.take(pc.add(at, place)))
+        is_text = _is(marker, "t")
+        starts = pc.add(at, pc.if_else(is_text, five, one))
+        at = pc.add(starts, pc.if_else(is_text, length, zero))
+        # The buffer is cut at each value's start and end; every second piece is then a value.
+        offsets = pa.concat_arrays([starts, at]).take(woven).buffers()[1]
+        pieces = pa.Array.from_buffers(pa.string(), 2 * size - 1, [None, offsets, octets.buffers()[1]])
+        values.append(pieces.take(pc.if_else(is_text, evens, no_index)))
+        unchanged.append(_is(marker, "u"))
+    return _Tuples(values, unchanged, at)
+
+
+def _names(masks: Sequence[pa.Array], names: Sequence[str], size: int) -> pa.Array:
+    parts = [
+        pc.if_else(mask, json.dumps(name) + ",", "") for mask, name in zip(masks, names, strict=True) if mask.true_count
+    ]
+    if not parts:
+        return pa.nulls(size, pa.string())
+    joined = pc.utf8_rtrim(pc.binary_join_element_wise(*parts, ""), ",")
+    return pc.if_else(pc.equal(joined, ""), None, pc.binary_join_element_wise("[", joined, "]", ""))
+
+
+def rows(messages: list[bytes], lsns: Sequence[int], times: Sequence[int], shape: Shape) -> pa.RecordBatch:
+    """Inserts, updates and deletes of one shape, as the columns of `HEAD` and then the shape's own."""
+    size, longest = len(messages), max(map(len, messages))
+    _, offsets, data = pa.array([*messages, bytes(8)], pa.binary()).buffers()  # lengths are read ahead, unseen
+    octets = pa.Array.from_buffers(pa.uint8(), data.size, [None, data])
+    starts = pa.Array.from_buffers(pa.int32(), size, [None, offsets])
+    letter = octets.take(starts)
+    has_two = pc.and_not(_is(letter, "U"), _is(octets.take(pc.add(starts, _int(5))), "N"))
+    first = _tuples(octets, pc.add(starts, _int(8)), len(shape.names), longest)
+    kinds = pc.if_else(has_two, BEFORE, pc.if_else(_is(letter, "D"), DELETE, UPSERT))
+    stamps = [pa.array(numbers, pa.int64()) for numbers in (lsns, times)]
+    names = [*HEAD, *(f"c{number}" for number in range(len(shape.names)))]
+    batch = pa.record_batch([*stamps, kinds, _names(first.unchanged, shape.names, size), *first.values], names)
+    if not has_two.true_count:
+        return batch
+
+    second = _tuples(octets, pc.add(first.ends.filter(has_two), _int(3)), len(shape.names), longest)
+    values, unchanged = second.values, second.unchanged
+    for number in (number for number, mask in enumerate(second.unchanged) if mask.true_count):
+        old = first.values[number].filter(has_two)
+        values[number] = pc.if_else(unchanged[number], old, values[number])
+        unchanged[number] = pc.and_(unchanged[number], pc.is_null(old))
+    count, places = has_two.true_count, counting(size)
+    head = [*(one.filter(has_two) for one in stamps), pa.repeat(MOVED, count), _names(unchanged, shape.names, count)]
+    both = pa.Table.from_batches([batch, pa.record_batch([*head, *values], names)]).combine_chunks().to_batches()[0]
+    return both.take(pc.sort_indices(pa.concat_arrays([places, places.filter(has_two)])))

@@ -1,0 +1,125 @@
+"""The replication slot, which makes the server keep its log for one pipeline and target."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass
+
+from tidegate.backends.postgres.connection import Connection
+from tidegate.backends.postgres.log.moments import shown
+from tidegate.changes import Position
+from tidegate.errors import Blocked, Error, LoadError
+
+_SERVER = """
+SELECT current_setting('wal_level'), pg_is_in_recovery(), current_user,
+  rolsuper OR rolreplication OR EXISTS (
+    SELECT FROM pg_roles managed WHERE rolname = 'rds_replication' AND pg_has_role(managed.oid, 'MEMBER'))
+FROM pg_roles WHERE rolname = current_user"""
+
+_OURS = "FROM pg_replication_slots WHERE database = current_database() AND slot_name"
+_SLOT = f"""
+SELECT confirmed_flush_lsn - '0/0', wal_status = 'lost', active, pg_current_wal_flush_lsn() - '0/0',
+  ('x' || left(pg_walfile_name(pg_current_wal_lsn()), 8))::bit(32)::int
+{_OURS} = '{{name}}'"""
+# A transaction holds this lock until others can see its commit, which may be long after the log has it.
+_WRITERS = "SELECT 1 FROM pg_locks WHERE locktype = 'transactionid' LIMIT 1"
+
+
+@dataclass(frozen=True)
+class Slot:
+    name: str
+    confirmed: int  # it no longer has the commits before this
+    is_active: bool
+    flushed: int
+    timeline: int
+    settled: int  # any later snapshot sees all the commits before this
+
+    def gap(self, since: Position) -> str | None:
+        if since["timeline"] != self.timeline:
+            return f"the source is on a new timeline after a failover or restore, so the slot {self.name} may skip some"
+        if since["until"] > self.flushed:
+            return f"the source's log went back, as after a restore, and the slot {self.name} with it"
+        if self.confirmed > since["lsn"]:
+            return (
+                f"the slot {self.name} starts at {shown(self.confirmed)}, past this table's {shown(since['lsn'])}: it"
+                " was lost or moved, or the target was restored"
+            )
+        return None
+
+
+def check_server(connection: Connection) -> None:
+    ((level, is_standby, role, may_replicate),) = connection.query(_SERVER)
+    if is_standby:
+        raise LoadError("--track log needs the primary, and this source is a replica.", "log_unavailable")
+    if level != "logical":
+        raise LoadError(
+            f"--track log needs wal_level = logical, and the source has {level}. Set it and restart the server, or use"
+            " --track changelog.",
+            "log_unavailable",
+        )
+    if not may_replicate:
+        raise LoadError(f'The role may not read the log. Run ALTER ROLE "{role}" REPLICATION.', "no_privilege")
+
+
+def names(connection: Connection) -> set[str]:
+    return {name for (name,) in connection.query_if_allowed(f"SELECT slot_name {_OURS} LIKE 'tidegate%'") or ()}
+
+
+def find(connection: Connection, name: str) -> Slot | None:
+    """None also for one that the server gave up, since it held back more than it may."""
+    for confirmed, is_lost, is_active, flushed, timeline in connection.query(_SLOT.format(name=name)):
+        if confirmed is None and is_active:
+            raise Blocked(f"The slot {name} is still being made by another run. Try again.")
+        if not is_lost and confirmed is not None:
+            settled = flushed if connection.query_if_allowed(_WRITERS) == [] else confirmed
+            return Slot(name, int(confirmed), is_active, int(flushed), timeline, int(max(settled, confirmed)))
+    return None
+
+
+def create(connection: Connection, name: str) -> None:
+    drop(connection, name)
+    try:
+        connection.query(f"SELECT pg_create_logical_replication_slot('{name}', 'pgoutput')")
+    except Blocked:
+        raise Blocked(
+            f"The slot {name} can be made only once the transactions that are writing now have ended, and one is still"
+            " open (see pg_stat_activity). Try again when it has ended.",
+            "locked",
+        ) from None
+    except LoadError as error:
+        if sqlstate(error) == "53400":
+            fix = "Raise max_replication_slots, or drop a slot that nothing uses."
+            raise LoadError(f"The source has no free replication slot. {fix}", "log_unavailable") from error
+        raise in_use(error, name) from error
+
+
+def drop(connection: Connection, name: str) -> None:
+    """A reader that has just left may hold it a moment longer."""
+    literal, deadline = "'" + name.replace("'", "").replace("\\", "") + "'", time.monotonic() + 3
+    while True:
+        try:
+            connection.query(f"SELECT pg_drop_replication_slot(slot_name) {_OURS} = {literal}")
+            return
+        except LoadError as error:
+            if sqlstate(error) != "55006" or time.monotonic() > deadline:
+                raise in_use(error, name) from error
+            time.sleep(0.05)
+
+
+def advance(connection: Connection, name: str, lsn: int) -> None:
+    to = f"'{shown(lsn)}'"
+    connection.query(
+        f"SELECT pg_replication_slot_advance(slot_name, {to}) {_OURS} = '{name}' AND confirmed_flush_lsn < {to}"
+        " AND NOT active"
+    )
+
+
+def sqlstate(error: Error) -> str | None:
+    return getattr(error.__cause__, "sqlstate", None)
+
+
+def in_use(error: Error, name: str) -> Error:
+    """`error`, unless it says that another process has the slot."""
+    if sqlstate(error) in ("55006", "42710"):
+        return Blocked(f"Another run is reading the slot {name}. Try again when it has ended.")
+    return error

@@ -1,0 +1,119 @@
+"""Two ways to get `pgoutput`'s messages out of a slot. Neither moves the slot by reading."""
+
+from __future__ import annotations
+
+import selectors
+import struct
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+
+from tidegate.backends.postgres import copy
+from tidegate.backends.postgres.connection import SETTINGS, Connection
+from tidegate.backends.postgres.log import publication, slots
+from tidegate.backends.postgres.log.moments import shown
+from tidegate.changes import BATCH_BYTES
+from tidegate.errors import Error, Transient
+
+Messages = list[bytes]
+
+_STATUS = struct.Struct(">cQQQq?")  # received, flushed, applied, the time, and whether to answer at once
+_DATA, _DATA_HEADER = ord("w"), 25
+_COPY_HEADER, _ROW_HEADER = 19, 6
+
+
+class Stream:
+    """The replication protocol. The server decodes once, while we parse, and says when there is more."""
+
+    def __init__(self, connection: Connection, name: str, start: int) -> None:
+        self.connection, self._channel = connection, connection.driver.pgconn
+        self.sent = 0  # the server has sent every commit before this
+        # Nobody answers the server while a large change is applied. Keepalives free the slot if this machine dies.
+        connection.execute(f"{SETTINGS.replace('SET LOCAL', 'SET')}; SET wal_sender_timeout = 0")
+        options = f"proto_version '1', publication_names '{publication.NAME}'"
+        copy.begin(connection, f"START_REPLICATION SLOT {name} LOGICAL {shown(start)} ({options})")
+
+    def receive(self, patience: float) -> Messages:
+        """What has arrived. If nothing comes within this time, the server is asked how far it is."""
+        messages: Messages = []
+        take, size, volume = self._channel.get_copy_data, 0, 0
+        self._channel.consume_input()
+        size, data = take(1)
+        if size == 0:
+            with selectors.DefaultSelector() as ready:
+                ready.register(self._channel.socket, selectors.EVENT_READ)
+                if not ready.select(patience):
+                    self._report(0)
+            return messages
+        self.connection.heard()
+        while size > 0:
+            if data[0] == _DATA:
+                messages.append(bytes(data[_DATA_HEADER:]))
+            else:
+                self.sent = max(self.sent, int.from_bytes(data[1:9]))
+            volume += size
+            if volume > BATCH_BYTES:
+                return messages
+            size, data = take(1)
+        if size < 0:
+            copy.results(self.connection)
+            raise Transient("The source ended the stream of its log, as it does to shut down.", "connection_lost")
+        if len(messages) > 8:
+            time.sleep(0.001)  # waking for every message that the server sends slows both ends
+        return messages
+
+    def _report(self, flushed: int) -> None:
+        # With nothing named as flushed the slot stays, and a server that shuts down does not wait for us.
+        self._channel.put_copy_data(_STATUS.pack(b"r", self.sent, flushed, 0, 0, not flushed))
+        copy.flush(self.connection)
+
+    def confirm(self, lsn: int) -> None:
+        with self.connection.waiting():
+            self._report(lsn)
+
+    def close(self) -> None:
+        """In good order, so that the server has taken the last confirmation and let go of the slot."""
+        with closing(self.connection), suppress(Error), self.connection.waiting():
+            self._channel.put_copy_end(None)
+            copy.flush(self.connection)
+            deadline = time.monotonic() + 2
+            while (size := self._channel.get_copy_data(1)[0]) >= 0:
+                if time.monotonic() > deadline:
+                    return
+                if size == 0:
+                    time.sleep(0.001)
+                    self._channel.consume_input()
+            copy.results(self.connection)
+
+
+def peek(connection: Connection, name: str, until: int, starting: Callable[[int], None]) -> Iterator[Messages]:
+    """By SQL, which passes a pooler. The server decodes from the slot's start each time, which `starting` is told.
+
+    A slot that a run is streaming from is read through a passing copy of it.
+    """
+    with connection.transaction("READ ONLY"):
+        slot, read = slots.find(connection, name), name
+        if slot and slot.is_active:
+            read = f"tidegate_look_{connection.query('SELECT pg_backend_pid()')[0][0]}"
+            connection.query(f"SELECT pg_copy_logical_replication_slot('{name}', '{read}', true)")
+            slot = slots.find(connection, read)
+        if slot is None:
+            raise Transient(f"The slot {name} was dropped meanwhile. Run again.", "source_changed")
+        starting(slot.confirmed)
+        options = f"'proto_version', '1', 'publication_names', '{publication.NAME}'"
+        rows = f"SELECT data FROM pg_logical_slot_peek_binary_changes('{read}', '{shown(until)}', NULL, {options})"
+        at = _COPY_HEADER
+        with closing(copy.read_binary(connection, rows)) as chunks:
+            for chunk in chunks:
+                messages, data = [], bytes(chunk.data)
+                for _ in range(chunk.rows):
+                    start = at + _ROW_HEADER
+                    at = start + int.from_bytes(data[start - 4 : start])
+                    messages.append(data[start:at])
+                yield messages
+                at = 0
+        after = slots.find(connection, read)
+        if read != name:
+            slots.drop(connection, read)
+        if after is None or after.confirmed != slot.confirmed:
+            raise Transient(f"Another run moved the slot {name} meanwhile. Run again.", "source_changed")

@@ -1,0 +1,52 @@
+"""What a database offers that keeps a log of its changes."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tidegate.changes import Batches, Events, Position
+from tidegate.filters import NOTHING, Filter
+from tidegate.flow import Flow
+from tidegate.schema import Column, Table
+from tidegate.source import Ability, Snapshot
+
+
+@dataclass(frozen=True)
+class Passage:
+    """What the log holds for one table, from its last position up to a snapshot."""
+
+    position: Position  # of the snapshot
+    watermark: str | None
+    gap: str | None = None  # why the log cannot say what happened in between
+    events: Events | None = None
+    keys: Callable[[], Batches] | None = None  # of every event, old and new, whatever `where` says
+    doubt: str | None = None  # why the events' values do not suffice, though their keys do
+    truncated: bool = False
+    attached: Filter = NOTHING  # rows that joined the table with no event, as in a new partition
+    lost_rows: bool = False  # some left it with no event
+
+
+class Log(Ability, ABC):
+    module = "log"
+
+    @abstractmethod
+    def check(self, flow: Flow) -> None:
+        """Raise, naming the fix, unless the log has every change of the table and says which key it was to."""
+
+    @abstractmethod
+    def is_kept(self, table: Table, name: str) -> bool:
+        """Whether the log is being kept for the reader of this name already, and would serve this table."""
+
+    @abstractmethod
+    def mark(self, flow: Flow, columns: Sequence[Column], since: Position | None) -> Callable[[Snapshot], Passage]:
+        """Called before the snapshot opens. `columns` are those to be read. With no `since`, all rows will be."""
+
+    @abstractmethod
+    def having(self, table: Table, key: Sequence[str], values: Sequence[Sequence[str | None]]) -> Filter:
+        """The rows with these keys, or more. `values` has a list for each of the key's columns."""
+
+    @abstractmethod
+    def release(self, name: str) -> None:
+        """Stop keeping the log for this reader."""

@@ -1,0 +1,107 @@
+"""`scd2` from a log: every committed state becomes a version, however many a key has, in a fixed number of statements.
+
+Each key gets a line of states: what the table has, then its events. Equal neighbours form a span, and a span that is
+not a deletion is a version.
+"""
+
+from __future__ import annotations
+
+from tidegate.changes import Counts
+from tidegate.dialect import listed, quote
+from tidegate.layout import DELETED_AT
+from tidegate.modes.history import History
+from tidegate.modes.landing import COMMIT, ORDER, TIME, Staged
+from tidegate.schema import Column
+
+_CLOSED, _CURRENT = -2, -1  # the order of the table's own states
+_GONE, _ROW, _SPAN, _FIRST = "_tidegate_gone", "_tidegate_row", "_tidegate_span", "_tidegate_first"
+_STARTS, _ENDS, _NEXT_GONE = "_tidegate_starts", "_tidegate_ends", "_tidegate_next_gone"
+
+
+class Timeline(History):
+    def replay(self, staged: Staged) -> Counts:
+        landing, target, dialect, own = self._landing, self._target, self._target.dialect, self._own
+        spans = target.temporary(f"AS {self._spans(self._line(staged))}")
+        target.prepare_lookup(staged.upserts, [ORDER])
+        # A version has the values of its span's last state, since only tracked columns are equal within it.
+        states = (
+            f"(SELECT u.*, p.{_FIRST}, p.{_STARTS}, p.{_ENDS}, p.{_NEXT_GONE} FROM {spans} AS p"
+            f" JOIN {staged.upserts} AS u ON u.{ORDER} = p.{ORDER})"
+        )
+        current = f"{landing.matching(spans, self._key)} AND {self._to} IS NULL AND s.{_FIRST} = {_CURRENT}"
+        overwritten = 0
+        if rest := [one for one in landing.columns if one not in self._tracked() and one.name not in self._key]:
+            values = {column.name: f"s.{quote(column.name)}" for column in rest}
+            changed = f"{current} AND {dialect.differ(rest, 't', 's')}"
+            overwritten = landing.update(values, f"{changed} AND s.{_ENDS} IS NULL", states)
+            landing.update(values, f"{changed} AND s.{_ENDS} IS NOT NULL", states)
+        ending = {own.valid_to: dialect.from_microseconds(f"s.{_ENDS}"), own.is_current: f"s.{_ENDS} IS NULL"}
+        if landing.job.deletes == "mark":
+            ending[DELETED_AT] = f"CASE WHEN s.{_NEXT_GONE} = 1 THEN {ending[own.valid_to]} END"
+        landing.update(ending, f"{current} AND s.{_ENDS} IS NOT NULL", spans)
+        opening = {own.valid_from: dialect.from_microseconds(f"s.{_STARTS}"), **ending}
+        self._add_versions(f"{states} AS s", f"s.{_FIRST} > 0", opening, f"ORDER BY s.{_FIRST}")
+        return Counts(updated=overwritten) + self._counts(spans)
+
+    def _tracked(self) -> list[Column]:
+        return [column.target for column in self._landing.job.layout.columns if self._opens_versions(column)]
+
+    def _line(self, staged: Staged) -> str:
+        landing, target, dialect, key = self._landing, self._target, self._target.dialect, listed(self._key)
+        row = dialect.fingerprint(self._tracked(), "t") if self._tracked() else "0"
+        numbers = f"{ORDER}, {COMMIT}, {TIME}"
+        events = [f"SELECT {key}, {numbers}, 0 AS {_GONE}, {row} AS {_ROW} FROM {staged.upserts} AS t"]
+        events += [f"SELECT {key}, {numbers}, 1, NULL FROM {staged.deletes}"] if staged.deletes else []
+        line = target.temporary(f"AS {' UNION ALL '.join(events)}")
+        for order, commit, time in staged.truncates:
+            present = f"SELECT {key} FROM {landing.relation} AS t WHERE {self._to} IS NULL"
+            target.execute(
+                f"INSERT INTO {line} SELECT {key}, {order}, {commit}, {time}, 1, NULL FROM ({present}"
+                f" UNION SELECT {key} FROM {staged.upserts} WHERE {ORDER} < {order}) AS t"
+            )
+        touched = f"FROM {landing.relation} AS t WHERE {landing.among(line, self._key)}"
+        target.execute(
+            f"INSERT INTO {line} SELECT {key}, {_CURRENT}, {_CURRENT}, {dialect.microseconds(self._from)}, 0, {row}"
+            f" {touched} AND {self._to} IS NULL"
+            f" UNION ALL SELECT {key}, {_CLOSED}, {_CLOSED}, {dialect.microseconds(f'max({self._to})')} - 1, 1, NULL"
+            f" {touched} AND {self._to} IS NOT NULL GROUP BY {key}"
+        )
+        return line
+
+    def _spans(self, line: str) -> str:
+        key = listed(self._key)
+        by_order, by_span = (f"OVER (PARTITION BY {key} ORDER BY {column})" for column in (ORDER, _SPAN))
+        committed = (
+            f"SELECT * FROM (SELECT t.*, max({ORDER}) OVER (PARTITION BY {key}, {COMMIT}) AS _tidegate_last"
+            f" FROM {line} AS t) AS t WHERE {ORDER} = _tidegate_last"
+        )
+        same = f"lag({_GONE}) {by_order} = {_GONE} AND ({_GONE} = 1 OR lag({_ROW}) {by_order} = {_ROW})"
+        marked = f"SELECT t.*, CASE WHEN {same} THEN 0 ELSE 1 END AS _tidegate_opens FROM ({committed}) AS t"
+        numbered = f"SELECT t.*, sum(_tidegate_opens) {by_order} AS {_SPAN} FROM ({marked}) AS t"
+        grouped = (
+            f"SELECT {key}, {_SPAN}, min({ORDER}) AS {_FIRST}, max({ORDER}) AS {ORDER}, max({_GONE}) AS {_GONE},"
+            f" max(CASE WHEN _tidegate_opens = 1 THEN {TIME} END) AS {TIME}"
+            f" FROM ({numbered}) AS t GROUP BY {key}, {_SPAN}"
+        )
+        # Each starts at its commit's time, or a microsecond after the one before if that is later.
+        timed = f"SELECT t.*, max({TIME} - {_SPAN}) {by_span} + {_SPAN} AS {_STARTS} FROM ({grouped}) AS t"
+        return (
+            f"SELECT t.*, lead({_STARTS}) {by_span} AS {_ENDS}, lead({_GONE}) {by_span} AS {_NEXT_GONE}"
+            f" FROM ({timed}) AS t"
+        )
+
+    def _counts(self, spans: str) -> Counts:
+        """Of rows, not of versions."""
+
+        def any_span(condition: str) -> str:
+            return f"max(CASE WHEN {condition} THEN 1 ELSE 0 END)"
+
+        keys = (
+            f"SELECT {any_span(f'{_FIRST} = {_CURRENT}')} AS had, {any_span(f'{_FIRST} > 0 AND {_GONE} = 0')} AS got,"
+            f" {any_span(f'{_ENDS} IS NULL AND {_GONE} = 1')} AS lost FROM {spans} GROUP BY {listed(self._key)}"
+        )
+        sums = ("got * (1 - had)", "got * had * (1 - lost)", "lost * (had + got - had * got)")
+        (found,) = self._target.query(
+            f"SELECT {', '.join(f'coalesce(sum({one}), 0)' for one in sums)} FROM ({keys}) AS t"
+        )
+        return Counts(0, *map(int, found))
