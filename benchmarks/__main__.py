@@ -9,14 +9,13 @@ from pathlib import Path
 
 from benchmarks import environments, orders, report
 from benchmarks.measure import BenchmarkError
-from benchmarks.results import summarise
+from benchmarks.results import PEERS, summarise
 from benchmarks.suites import SUITES
 from benchmarks.trial import Setup, Trial
 from tests.support.programs import MissingProgram
 from tests.support.server import PostgresServer
 
 TARGETS = ("duckdb", "postgres")
-PEERS = ("dlt", "reladiff")
 TOOLS = ("tidegate", "floor", *PEERS)
 FEWEST_ROWS = 20_000  # the smallest change is one row in this many
 # The trial vacuums and checkpoints between runs, so that neither lands in one tool's time by chance.
@@ -37,7 +36,7 @@ def parse_arguments():
     add("--suite", action="append", choices=SUITES, help="repeatable (all)")
     add("--target", action="append", choices=TARGETS, help="repeatable (all)")
     add("--only", action="append", choices=TOOLS, help="time only this tool; repeatable (all)")
-    add("--no-peers", action="store_true", help="leave out dlt and reladiff, for quick tuning")
+    add("--no-peers", action="store_true", help="leave out the peers, for quick tuning")
     add("--peers-python", metavar="PATH", help="an interpreter that has benchmarks/requirements.txt installed")
     add("--json", type=Path, metavar="FILE", help="also write the results here")
     arguments = parser.parse_args()
@@ -91,6 +90,8 @@ def main():
         for name, suite in suites.items():
             passes = [run_pass(suite, server, template, setup) for _ in range(arguments.repeat)]
             cases = summarise(passes)
+            if not cases:
+                continue
             print(f"\n## {name}\n\n{suite.__doc__}\n\n{report.markdown(cases)}", flush=True)
             records[name] = report.records(cases, passes)
             if arguments.json:  # after each suite, so that a later failure does not lose this one

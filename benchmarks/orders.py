@@ -55,29 +55,32 @@ def create(database, rows):
     database.run("VACUUM ANALYZE orders")
 
 
-def apply(database, change):
+def apply(database, change, transactions=1):
     last = database.value("SELECT max(id) FROM orders")
-    updates = change.changed // 2
-    inserts = change.changed - updates
-    statements = [
-        (f"DELETE FROM orders WHERE {_spread(change.deleted, last, offset=2)}", change.deleted),
-        (
-            f"""UPDATE orders SET status = 'amended', amount = amount + 1, updated_at = {NOW}
-                WHERE {_spread(updates, last, offset=1)}""",
-            updates,
-        ),
-        (INSERT.format(statuses=STATUSES, stamp=NOW, first=last + 1, last=last + inserts), inserts),
-    ]
-    with database.transaction() as connection:
-        for statement, intended in statements:
-            if (touched := connection.execute(statement).rowcount) != intended:
-                raise BenchmarkError(f"a change meant for {intended} rows touched {touched}: {statement}")
-        if change.percent_updated:
-            connection.execute(f"UPDATE orders SET amount = amount + 1 WHERE mod(id, 100) < {change.percent_updated}")
+    for part in range(transactions):
+        with database.transaction() as connection:
+            for statement, intended in _statements(change, last, part, transactions):
+                if (touched := connection.execute(statement).rowcount) != intended:
+                    raise BenchmarkError(f"a change meant for {intended} rows touched {touched}: {statement}")
+    if change.percent_updated:
+        database.run(f"UPDATE orders SET amount = amount + 1 WHERE mod(id, 100) < {change.percent_updated}")
     database.run("VACUUM ANALYZE orders")
 
 
-def _spread(count, last, offset):
-    """A condition for `count` evenly spaced ids. Steps are even, so offsets 1 and 2 never pick the same row."""
-    step = last // max(count, 1) // 2 * 2
-    return f"id IN (SELECT {offset} + n * {step}::bigint FROM generate_series(0, {count - 1}) AS n)"
+def _statements(change, last, part, parts):
+    def share(count):
+        return range(count * part // parts, count * (part + 1) // parts)
+
+    def spread(count, offset):
+        """Evenly spaced ids. Steps are even, so offsets 1 and 2 never pick the same row."""
+        step, some = last // max(count, 1) // 2 * 2, share(count)
+        return f"id IN (SELECT {offset} + n * {step}::bigint FROM generate_series({some.start}, {some.stop - 1}) AS n)"
+
+    updates = change.changed // 2
+    new = share(change.changed - updates)
+    amend = f"UPDATE orders SET status = 'amended', amount = amount + 1, updated_at = {NOW}"
+    return [
+        (f"DELETE FROM orders WHERE {spread(change.deleted, offset=2)}", len(share(change.deleted))),
+        (f"{amend} WHERE {spread(updates, offset=1)}", len(share(updates))),
+        (INSERT.format(statuses=STATUSES, stamp=NOW, first=last + 1 + new.start, last=last + new.stop), len(new)),
+    ]

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 
-from benchmarks.results import FIRST_LOAD, share_of_first_load
+from benchmarks.results import FIRST_LOAD, PEERS, share_of_first_load
 
 VERDICTS = {True: "met", False: "**missed**", None: "not measured"}
 
@@ -35,7 +35,7 @@ def records(cases, passes):
 
 
 def _first_load(case, cases):
-    return next(other for other in cases if other.target == case.target and other.name == FIRST_LOAD)
+    return next((other for other in cases if other.target == case.target and other.name == FIRST_LOAD), case)
 
 
 def _cells(case, first_load):
@@ -46,12 +46,12 @@ def _cells(case, first_load):
     return {
         "Into": case.target,
         "Case": case.name,
-        **{f"{tool} s": _number(figure(tool, "seconds")) for tool in ("tidegate", "dlt", "reladiff", "floor")},
-        **{f"{peer} / tidegate": _number(case.ratio(peer, "tidegate")) for peer in ("dlt", "reladiff")},
+        **{f"{tool} s": _number(figure(tool, "seconds")) for tool in ("tidegate", *PEERS, "floor")},
+        **{f"{peer} / tidegate": _number(case.ratio(peer, "tidegate")) for peer in PEERS},
         "tidegate / floor": _number(case.ratio("tidegate", "floor")),
         "Of first load": _number(share_of_first_load(case, first_load)),
         "Rows read": _number(figure("tidegate", "read"), ",d"),
-        **{f"{tool} MB": _number(figure(tool, "megabytes"), ".0f") for tool in ("tidegate", "dlt", "reladiff")},
+        **{f"{tool} MB": _number(figure(tool, "megabytes"), ".0f") for tool in ("tidegate", *PEERS)},
         "Goals": "; ".join(f"{goal}: {VERDICTS[goal.is_met(case, first_load)]}" for goal in case.goals),
     }
 

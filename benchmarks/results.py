@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from benchmarks.measure import Timing
 
 FIRST_LOAD = "first load"
+PEERS = ("dlt", "reladiff", "debezium")
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,32 @@ class MemoryUnder:
     def is_met(self, case, first_load):
         timing = case.timings["tidegate"]
         return timing and timing.megabytes < self.megabytes
+
+
+@dataclass(frozen=True)
+class Drains:
+    changes: int
+
+    def __str__(self):
+        return "60,000 a second, or 40% of the floor's rate"
+
+    def is_met(self, case, first_load):
+        timing = case.timings["tidegate"]
+        return timing and (self.changes / timing.seconds >= 60_000 or (case.ratio("floor", "tidegate") or 0) >= 0.4)
+
+
+@dataclass(frozen=True)
+class Holds:
+    """A goal that the suite judged itself."""
+
+    text: str
+    outcome: bool
+
+    def __str__(self):
+        return self.text
+
+    def is_met(self, case, first_load):
+        return self.outcome
 
 
 SMALL_MEMORY = MemoryUnder(400)

@@ -9,9 +9,11 @@ from pathlib import Path
 
 from benchmarks import orders
 from benchmarks.measure import BenchmarkError, measure
+from tests.support.command import cli
 from tests.support.programs import postgres_bin
 
 DLT_JOB = Path(__file__).with_name("dlt_job.py")
+DEBEZIUM_JOB = Path(__file__).with_name("debezium_job.py")
 DLT_SCHEMA = "loaded"
 
 
@@ -21,6 +23,14 @@ def tidegate(command, source, copy, options=()):
     )
     [table] = json.loads(done.stdout)["tables"]
     return replace(timing, read=table.get("read"))
+
+
+def prepare(source, options):
+    cli("prepare", source, *options, "--apply")
+
+
+def debezium(python, source, slot, count, copy):
+    return measure([python, DEBEZIUM_JOB, source, slot, count], copy.folder)[0]
 
 
 def dlt(python, source, copy, strategy):
@@ -50,6 +60,13 @@ def psql_read(source, folder, where="true"):
     """The floor for reading: the server sends the rows, and nobody looks at them."""
     copy_out = f"COPY (SELECT * FROM orders WHERE {where}) TO STDOUT (FORMAT binary)"
     return measure([*_psql(source, copy_out), "--output", "/dev/null"], folder)[0]
+
+
+def psql_decode(source, slot, copy):
+    """The floor for the log: the server decodes it, and sends only a count."""
+    options = "'proto_version', '1', 'publication_names', 'tidegate'"
+    count = f"SELECT count(*) FROM pg_logical_slot_peek_binary_changes('{slot}', NULL, NULL, {options})"
+    return measure(_psql(source, count), copy.folder)[0]
 
 
 def psql_pipe(source, copy):

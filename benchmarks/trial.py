@@ -9,6 +9,7 @@ from pathlib import Path
 from benchmarks import orders, tools
 from benchmarks.equality import digest, require_equal
 from tests.support.databases import Database, DuckDB
+from tests.support.waiting import wait_for
 
 
 @dataclass(frozen=True)
@@ -61,12 +62,17 @@ class Trial:
             self._copies[tool, target] = Copy(tool, database, folder)
         return self._copies[tool, target]
 
-    def change(self, change):
+    def change(self, change, transactions=1):
         newest = self.source.value("SELECT max(updated_at)::text FROM orders")
         self._window = f"updated_at > '{newest}'"
         if change != orders.Change(0):
-            orders.apply(self.source, change)
+            orders.apply(self.source, change, transactions)
             self._expected = digest(self.source)
+
+    def drop_slots(self, names):
+        ours = "FROM pg_replication_slots WHERE slot_name = ANY(%s)"
+        wait_for(lambda: not self.source.rows(f"SELECT 1 {ours} AND active", [list(names)]), "the slots to be free")
+        self.source.run(f"SELECT pg_drop_replication_slot(slot_name) {ours}", [list(names)])
 
     def shrink(self, rows):
         self.source.run(f"DELETE FROM orders WHERE id > {rows}")
