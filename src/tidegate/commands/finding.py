@@ -56,7 +56,7 @@ def find_tables(runner: Runner, pipeline: Pipeline, entries: Sequence[Entry], *,
         # Where a schema is only the start of a name, a wildcard would take the last run's copies for sources.
         copies = tuple(f"{entry.options.schema}." for entry in entries if entry.options.schema)
         listed = [table for table in listed if not table.name.name.startswith(copies)]
-    picked = _pick(entries, listed, default, is_function=bool(runner.source.function))
+    picked = pick(entries, listed, default, is_function=bool(runner.source.function))
     if not (pipeline.wanted or pipeline.file.entries) and isinstance(picked[0][2], Error):
         schemas = sorted({table.name.schema for table in listed} - {default})
         hint = (
@@ -66,7 +66,7 @@ def find_tables(runner: Runner, pipeline: Pipeline, entries: Sequence[Entry], *,
         )
         raise UsageError(f'The source has no tables in its schema "{default}".{hint}', "no_such_table")
     if pipeline.file.entries and pipeline.wanted:
-        picked = _narrow(picked, pipeline, default)
+        picked = narrow(picked, pipeline, default)
     if "into" in pipeline.given and (count := sum(problem is None for _, _, problem in picked)) > 1:
         raise UsageError(f"--into names one table, but {count} are selected.", "conflicting_options")
 
@@ -91,7 +91,7 @@ def find_tables(runner: Runner, pipeline: Pipeline, entries: Sequence[Entry], *,
 Picked = tuple[Entry, TableName, Error | None]
 
 
-def _pick(entries: Sequence[Entry], listed: Sequence[Listed], default: str, is_function: bool) -> list[Picked]:
+def pick(entries: Sequence[Entry], listed: Sequence[Listed], default: str, is_function: bool) -> list[Picked]:
     """A table that an entry names is left out of the wildcards, and otherwise the first wildcard takes it."""
     real = [entry for entry in entries if not (entry.options.query or is_function)]
     names, unmatched = select(listed, [entry.pattern for entry in real], default)
@@ -120,7 +120,7 @@ def _pick(entries: Sequence[Entry], listed: Sequence[Listed], default: str, is_f
     return picked
 
 
-def _narrow(picked: list[Picked], pipeline: Pipeline, default: str) -> list[Picked]:
+def narrow(picked: list[Picked], pipeline: Pipeline, default: str) -> list[Picked]:
     def is_named(pattern: Pattern, one: Picked) -> bool:
         return pattern.matches(one[1], default) or pattern.text == one[0].name
 
