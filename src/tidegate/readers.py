@@ -29,6 +29,10 @@ class Feed(ABC):
         """Called after a round with all that the target has committed, failed and left-out tables included."""
 
     @abstractmethod
+    def pause(self) -> None:
+        """Nothing will be read for a while, and the source must not be kept waiting, say to shut down."""
+
+    @abstractmethod
     def interrupt(self) -> None: ...
 
     @abstractmethod

@@ -79,6 +79,8 @@ class Runner:
         # What outlasted one table's attempts is not waited for again by each of the other tables.
         self.given_up: dict[Endpoint, str] = {}
         self._held_files: set[str] = set()
+        self.setbacks = 0  # failed attempts: after one, what was known of the tables may be out of date
+        self.comes_back = False  # a later round will try a locked table again, so the others need not wait for it
         self.interrupted: BaseException | None = None
         self._stop = threading.Event()
         self.feeds = Feeds()
@@ -108,8 +110,10 @@ class Runner:
         """Between two rounds: let others into the files, and forget which servers and files were not to be had."""
         self.given_up.clear()
         self._held_files.clear()
-        for end in (end for link in self._links for end in (link.source, link.target) if end.endpoint.is_file):
-            end.close()
+        self.comes_back = True
+        for end in (end for link in self._links for end in (link.source, link.target)):
+            if end.endpoint.is_file or end.endpoint.function:  # a function is to be called anew
+                end.close()
 
     def stop_if_asked(self) -> None:
         if self._stop.is_set():
@@ -122,18 +126,23 @@ class Runner:
             try:
                 return work()
             except Error as error:
+                self.setbacks += 1
                 link.renew()
                 self.stop_if_asked()
                 if isinstance(error, Remedied) and (remedies := remedies + 1) <= _MOST_REMEDIES:
                     continue
                 # After a lost connection, the server may take a moment to free our own lock.
                 passing = isinstance(error, Transient | Blocked) or (failures and isinstance(error, BusyError))
+                if self.comes_back and error.code == "locked" and not isinstance(error, FileHeld):
+                    passing = False
                 if not passing or failures >= self.options.retries or str(error) in self._held_files:
                     self._give_up(link, error)
                     raise
                 pause = min(0.5 * 2**failures, 30) * random.uniform(0.8, 1.2)
                 log.warning("%s Trying again in %.1f s.", str(error).split(". ")[0].rstrip(".") + ".", pause)
                 failures += 1
+                for feed in self.feeds.all():
+                    feed.pause()
                 self._stop.wait(pause)
 
     def _give_up(self, link: Link, error: Error) -> None:
@@ -147,7 +156,9 @@ class Runner:
         crashes: list[BaseException] = []
         waiting = iter(list(enumerate(items)))
 
-        def serve(link: Link, done: threading.Event) -> None:
+        def serve(link: Link, turn: threading.Lock, done: threading.Event) -> None:
+            if not turn.acquire(blocking=False):  # a signal came as the thread was started, so it was started twice
+                return
             try:
                 for number, item in waiting:
                     if not crashes:
@@ -158,20 +169,24 @@ class Runner:
                 done.set()
 
         self._links += [Link(self) for _ in range(min(jobs, len(items)) - len(self._links))]
-        endings = [threading.Event() for _ in self._links]
-        for link, done in zip(self._links, endings, strict=True):
-            threading.Thread(target=serve, args=(link, done), name="tidegate-load", daemon=True).start()
-        for done in endings:
-            while not done.is_set():
-                try:
-                    if self._stop.is_set():
-                        self._interrupt_all()
-                    done.wait(0.2)
-                except (KeyboardInterrupt, SystemExit) as signal:
-                    if self.interrupted:
-                        raise  # a second signal: leave at once; the databases roll back by themselves
-                    self.interrupted = signal
-                    self._stop.set()
+        unstarted = [(link, threading.Lock(), threading.Event()) for link in self._links[: len(items)]]
+        endings = [done for _, _, done in unstarted]
+        while True:
+            try:
+                while unstarted:
+                    threading.Thread(target=serve, args=unstarted[0], name="tidegate-load", daemon=True).start()
+                    del unstarted[0]
+                for done in endings:
+                    while not done.is_set():
+                        if self._stop.is_set():
+                            self._interrupt_all()
+                        done.wait(0.2)
+                break
+            except (KeyboardInterrupt, SystemExit) as signal:
+                if self.interrupted:
+                    raise  # a second signal: leave at once; the databases roll back by themselves
+                self.interrupted = signal
+                self._stop.set()
         if crashes:
             raise crashes[0]
         return [results[number] for number in range(len(items))]

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
 from tidegate.commands.finding import Found
 from tidegate.commands.outcome import Outcome, conclude
-from tidegate.errors import Error, UsageError
+from tidegate.errors import BusyError, Error
 from tidegate.flow import Flow
 from tidegate.options import duration
 from tidegate.progress import Progress
@@ -20,7 +20,13 @@ from tidegate.schema import TableName
 _POLL = 60.0
 _HEARTBEAT = 10.0  # a streamed table is loaded this often even if idle, so that the source can free its log
 _LONGEST_RETRY = 30.0
-_FILE_PAUSE = 1.0  # at least this long between rounds, readers have a target file to themselves
+_LONGEST_RECONNECT = 4.0  # where no table could be reached, so that trying holds none up
+_EARLY = 0.05  # tables that are due so close together share a round
+# At least this long between rounds, others have a file to themselves.
+_FILE_PAUSE, _FILE_PAUSE_BETWEEN_POLLS = 1.0, 0.3
+
+Find = Callable[[], list[Found]]
+Load = Callable[[list[Found]], list[Outcome[TableLoad]]]
 
 
 @dataclass
@@ -29,66 +35,95 @@ class _Turn:
     failures: int = 0
 
 
-def follow(
-    runner: Runner,
-    find: Callable[[], list[Found]],
-    load: Callable[[list[Found]], list[Outcome[TableLoad]]],
-    progress: Progress,
-) -> Result[TableLoad]:
+def follow(runner: Runner, find: Find, load: Load, progress: Progress) -> Result[TableLoad]:
     """Only a first round in which nothing could be loaded is an error. After that, failures are waited out."""
-    turns: dict[TableName, _Turn] = {}
-    found: list[Found] = []
+    rounds = _Rounds(runner, find, load)
     news: set[TableName] = set()
     last: Result[TableLoad] | None = None
+    has_begun = False
     with suppress(KeyboardInterrupt):
         while True:
-            now = time.monotonic()
             try:
-                if not found or any(turn.due <= now for turn in turns.values()):
-                    found = find()  # tables come, go and change
-                    turns = {one.request.into: turns.get(one.request.into) or _Turn() for one in found}
-                due = [one for one in found if _is_due(turns[one.request.into], now, one.request.table in news)]
-                due = found if runner.options.atomic else due
-                outcomes = load(due)
-                for one, (_, error) in zip(due, outcomes, strict=True):
-                    _schedule(runner, turns[one.request.into], one, now, error)
-                result = conclude(outcomes, runner.interrupted)
+                result = conclude(rounds.play(news))
             except Error as error:
                 result = error.result or Result([], "failed", str(error), error.code)
-                if last is None and (
-                    isinstance(error, UsageError) or not any(one.status == "ok" for one in result.tables)
-                ):
+                is_held = isinstance(error, BusyError) and not result.tables  # a file is open elsewhere
+                if not (has_begun or is_held or runner.interrupted or any(one.status == "ok" for one in result.tables)):
                     raise
-                for one in () if result.tables else found:
-                    _schedule(runner, turns[one.request.into], one, now, error)
+            has_begun = has_begun or bool(result.tables)
+            if runner.interrupted:
+                if committed := [one for one in result.tables if one.status == "ok"]:
+                    progress.round(last := Result(committed))
+                raise runner.interrupted
+            runner.rest()  # first, so that whoever is told of the round can open the file
             progress.round(last := result)
-            runner.rest()
-            news = _wait(runner, found, turns)
+            news = rounds.wait()
     if last is None:
         progress.round(last := Result([]))
     return last
 
 
-def _is_due(turn: _Turn, now: float, has_news: bool) -> bool:
-    return turn.due <= now + 0.05 or (has_news and not turn.failures)
+class _Rounds:
+    def __init__(self, runner: Runner, find: Find, load: Load) -> None:
+        self._runner, self._find, self._load = runner, find, load
+        self._every = duration(runner.options.every).total_seconds() if runner.options.every else _POLL
+        self._found: list[Found] = []
+        self._turns: dict[TableName, _Turn] = {}
+        self._setbacks = -1  # the runner's, when the tables were last looked up
+
+    def play(self, news: set[TableName]) -> list[Outcome[TableLoad]]:
+        """Load the tables that are due."""
+        started = time.monotonic()
+        try:
+            if self._setbacks != self._runner.setbacks or self._next() <= started + _EARLY:
+                self._found = self._find()  # tables come, go and change
+                self._setbacks = self._runner.setbacks
+                self._turns = {one.request.into: self._turns.get(one.request.into) or _Turn() for one in self._found}
+            due = [one for one in self._found if self._runner.options.atomic or self._is_due(one, started, news)]
+            outcomes = self._load(due)
+        except Error:
+            self._runner.link.renew()
+            for turn in self._turns.values():
+                _put_off(turn, _LONGEST_RECONNECT)
+            raise
+        for one, (_, error) in zip(due, outcomes, strict=True):
+            if not error:
+                self._schedule(one, started)
+        failed = {one.request.into: table for one, (table, error) in zip(due, outcomes, strict=True) if error}
+        holds_up = any(not turn.failures for into, turn in self._turns.items() if into not in failed)
+        for into, table in failed.items():
+            _put_off(self._turns[into], _LONGEST_RETRY, table.seconds if holds_up else 0)
+        return outcomes
+
+    def _next(self) -> float:
+        return min((turn.due for turn in self._turns.values()), default=0)
+
+    def _is_due(self, one: Found, now: float, news: set[TableName]) -> bool:
+        turn = self._turns[one.request.into]
+        return turn.due <= now + _EARLY or (one.request.table in news and not turn.failures)
+
+    def _schedule(self, one: Found, started: float) -> None:
+        turn = self._turns[one.request.into]
+        is_streamed = isinstance(one.flow, Flow) and one.flow.table.name in self._runner.feeds.tables
+        if turn.due <= started + _EARLY or turn.failures:  # news must not put off the look for new tables
+            turn.due = started + (min(self._every, _HEARTBEAT) if is_streamed else self._every)
+        turn.failures = 0
+
+    def wait(self) -> set[TableName]:
+        """The source tables that have news; none if it is just some table's time."""
+        runner, feeds = self._runner, self._runner.feeds.all()
+        if runner.target.is_file or runner.source.is_file:
+            time.sleep(_FILE_PAUSE if feeds else _FILE_PAUSE_BETWEEN_POLLS)
+        sound = {one.request.table for one in self._found if not self._turns[one.request.into].failures}
+        while (left := self._next() - time.monotonic()) > 0:
+            if news := {name for feed in feeds for name in feed.wait(min(left, 1 / len(feeds) ** 3), sound)}:
+                return news
+            time.sleep(0 if feeds else left)
+        return set()
 
 
-def _schedule(runner: Runner, turn: _Turn, one: Found, started: float, error: Error | None) -> None:
-    every = duration(runner.options.every).total_seconds() if runner.options.every else _POLL
-    if isinstance(one.flow, Flow) and one.request.table in runner.feeds.tables:
-        every = min(every, _HEARTBEAT)
-    turn.failures = turn.failures + 1 if error else 0
-    turn.due = time.monotonic() + min(0.5 * 2 ** min(turn.failures, 10), _LONGEST_RETRY) if error else started + every
-
-
-def _wait(runner: Runner, found: Sequence[Found], turns: dict[TableName, _Turn]) -> set[TableName]:
-    """The source tables that have news; none if it is just some table's time."""
-    time.sleep(_FILE_PAUSE if runner.target.is_file and runner.feeds.all() else 0.3 if runner.target.is_file else 0)
-    sound = {one.request.table for one in found if not turns[one.request.into].failures}
-    while (left := min(turn.due for turn in turns.values()) - time.monotonic()) > 0:
-        feeds = runner.feeds.all()
-        news = {name for feed in feeds for name in feed.wait(min(left, 1 / len(feeds) ** 3), sound)}
-        if news:
-            return news
-        time.sleep(0 if feeds else left)
-    return set()
+def _put_off(turn: _Turn, longest: float, cost: float = 0) -> None:
+    """A failure that cost the other tables much time is tried again less often."""
+    pause = min(2 ** min(turn.failures, 10), longest)
+    turn.due = time.monotonic() + max(pause, cost * min(turn.failures, 10))
+    turn.failures += 1

@@ -122,7 +122,8 @@ def _prepare(runner: Runner, schemas: set[str]) -> None:
 
 def _record_source_failure(runner: Runner, wanted: Sequence[Pattern], entries: Sequence[Entry], error: Error) -> None:
     """With no source to list, the tables that this command loaded before are the ones that failed."""
-    if not runner.target.exists or not isinstance(error, LoadError) or runner.source in runner.answered:
+    has_answered = runner.source in runner.answered and not runner.link.source.silence
+    if not runner.target.exists or not isinstance(error, LoadError) or has_answered:
         return
     with suppress(Error):
         target = runner.link.target()

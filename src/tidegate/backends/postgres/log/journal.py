@@ -20,6 +20,7 @@ from tidegate.source import Snapshot
 from tidegate.state import State
 
 _PEEK_PAUSE = 1.0  # seconds between two looks, where the log cannot be streamed
+_STUCK_PAUSE = 0.1  # a commit that waits for a standby is in the log, and yet no load can see it
 _CONFIRM_AFTER = 2.0  # a follower's slot lags this much, so that `verify` beside it finds what it has yet to apply
 
 
@@ -32,6 +33,7 @@ class Journal(Feed):
         self._pages: Pages | None = None
         self._moments: weakref.WeakKeyDictionary[Snapshot, Moment] = weakref.WeakKeyDictionary()
         self._taken: dict[TableName, int] = {}
+        self._offered: dict[TableName, int] = {}  # `_taken`, when there last was news
         self._due: list[tuple[float, int]] = []  # positions to confirm, and when
         self._confirmed, self._is_new = 0, False
 
@@ -45,6 +47,9 @@ class Journal(Feed):
         with self._lock:
             try:
                 yield
+            except KeyboardInterrupt:
+                self._pages = None  # the stream can still take the last confirmation
+                raise
             except BaseException as error:
                 self._hang_up()
                 if not isinstance(error, LoadError):
@@ -135,23 +140,28 @@ class Journal(Feed):
 
     def wait(self, seconds: float, tables: set[TableName]) -> set[TableName]:
         deadline = time.monotonic() + seconds
+        # Nothing is put aside for a table that fails or is gone: the slot keeps it, should the table come back.
+        self._taken = {name: lsn for name, lsn in self._taken.items() if name in tables}
+        if not self._taken:
+            self.pause()
+            time.sleep(seconds)
+            return set()
         try:
             with self._using():
                 self._confirm(time.monotonic())
-                if self._pages is None and self._taken:
+                if self._pages is None:
                     self._start(max(min(self._taken.values()), self._confirmed))
                 if self._stream is None:
                     time.sleep(min(seconds, _PEEK_PAUSE))
-                if self._pages is None:
-                    return set()
                 self._receive(lambda pages: bool(self._news(pages, tables)) or time.monotonic() > deadline, None, 0.25)
-                return self._news(self._pages, tables)
+                assert self._pages
+                news = self._news(self._pages, tables)
         except Error:
-            taken, self._taken = (
-                tables & self._taken.keys(),
-                {},
-            )  # their loads will connect again, or report what is wrong
-            return taken
+            news, self._taken = set(self._taken), {}  # their loads will connect again, or report what is wrong
+        if news:
+            time.sleep(_STUCK_PAUSE if self._offered == self._taken else 0)
+            self._offered = dict(self._taken)
+        return news
 
     def acknowledge(self, states: Sequence[State]) -> None:
         ours = [
@@ -159,7 +169,9 @@ class Journal(Feed):
             for state in states
             if state.details and (state.details.track, state.details.reader) == ("log", self._name)
         ]
+        logged = {state.details.source_table for state in ours if state.details}
         with self._using():
+            self._taken = {name: lsn for name, lsn in self._taken.items() if name in logged}
             if not ours and self._is_new:  # no first load came about, and nobody would come back for the slot
                 self._hang_up()
                 slots.drop(self._connection(), self._name)
@@ -190,6 +202,13 @@ class Journal(Feed):
             self._stream.confirm(lsn)
         elif ripe:
             slots.advance(self._connection(), self._name, lsn)
+
+    def pause(self) -> None:
+        if self._lock.acquire(blocking=False):  # or another table's load is reading
+            try:
+                self._hang_up()
+            finally:
+                self._lock.release()
 
     def interrupt(self) -> None:
         for connection in (self._stream and self._stream.connection, self._aside):
