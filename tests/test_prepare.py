@@ -169,6 +169,34 @@ def test_a_cursor_rewrites_no_table_and_outlives_migrations(pg, change):
     assert (pg.value("SELECT pg_relation_filenode('t')"), pg.count("t", "v = 'd'")) == (file, 3)
 
 
+@pytest.mark.parametrize("values", ["SELECT NEW.*", "VALUES (NEW.*)", "VALUES (NEW.id * 1, row_to_json(NEW.*))"])
+def test_no_column_is_added_under_a_trigger_that_copies_whole_rows(pg, values):
+    pg.run(f"""{PLAIN}; CREATE TABLE audit (LIKE t);
+               CREATE FUNCTION f() RETURNS trigger LANGUAGE plpgsql
+               AS 'BEGIN INSERT INTO audit {values}; RETURN NEW; END';
+               CREATE TRIGGER own AFTER UPDATE ON t FOR EACH ROW EXECUTE FUNCTION f()""")
+    assert prepare(pg, **CURSOR).applied if "json" in values else '"own"' in str(refusal(pg, **CURSOR))
+    pg.run("UPDATE t SET v = 'c'")
+
+
+def test_a_table_that_took_anothers_name_is_prepared_apart_from_it(db):
+    db.run(PLAIN)
+    prepare(db, **CURSOR)
+    db.run(f"ALTER TABLE t RENAME TO archive; {PLAIN}")
+    prepare(db, **CURSOR)
+    prepare(db, "archive", undo=True, **CURSOR)
+    db.run("UPDATE t SET updated_at = '2001-01-01'; UPDATE archive SET v = 'c'")
+    assert (db.count("t", "updated_at > '2002-01-01'"), db.columns("archive")) == (2, ["id", "v"])
+
+
+@pytest.mark.parametrize("options", [LOG, CURSOR])
+def test_two_runs_at_once_both_succeed(pg, options):
+    pg.run(PLAIN)
+    with ThreadPoolExecutor() as pool:
+        assert any([result.applied for result in pool.map(lambda _: prepare(pg, **options), range(2))])
+    assert prepare(pg, **options).sql == []
+
+
 def test_a_disabled_trigger_is_enabled_again(pg):
     pg.run(PLAIN)
     prepare(pg, **CURSOR)
@@ -319,7 +347,7 @@ def test_an_open_writer_is_waited_out_and_never_queued_behind_for_long(pg, optio
     with pg.transaction() as writer:
         writer.execute("UPDATE t SET v = 'c' WHERE id = 1")
         assert refusal(pg, retries=0, **options).exit_code == 75
-        assert (published(pg), pg.columns("t")) == ([], ["id", "v"])
+        assert (pg.count("pg_publication"), pg.columns("t")) == (0, ["id", "v"])
     assert prepare(pg, **options).applied
 
 
@@ -340,6 +368,17 @@ def test_only_the_last_undo_drops_the_publication_and_only_our_idle_slots(pg, pg
     wait_for(lambda: not pg.count("pg_replication_slots", "active"))
     prepare(pg, undo=True, **LOG)
     assert (pg.count("pg_publication"), pg.rows(slots)) == (0, [("theirs",), ("tidegate_elsewhere",)])
+
+
+def test_undo_restores_the_identity_that_the_user_set_last(pg):
+    pg.run("CREATE TABLE t (id int NOT NULL UNIQUE, v text); CREATE TABLE u (id int NOT NULL)")
+    tidegate.prepare(pg.url, apply=True, **LOG)
+    prepare(pg, key="v", **LOG)
+    pg.run("CREATE UNIQUE INDEX own ON u (id); ALTER TABLE u REPLICA IDENTITY USING INDEX own")
+    prepare(pg, undo=True, **LOG)
+    assert pg.value("SELECT obj_description(oid, 'pg_publication') FROM pg_publication").count("Table") == 1
+    prepare(pg, "u", undo=True, **LOG)
+    assert (identity(pg), identity(pg, "u")) == ("d", "i")
 
 
 def test_an_identity_that_another_publication_came_to_need_stays(pg):
@@ -375,7 +414,7 @@ def test_it_says_what_to_do_about_wal_level(own_server):
     pg.run("ALTER SYSTEM SET wal_level = replica")
     own_server.restart()
     assert "wal_level = logical" in prepare(pg, **LOG).warnings[0].message
-    assert "wal_level" in {finding.code for finding in tidegate.doctor(pg.url, **LOG).tables[0].findings}
+    assert "wal_level" in {finding.code for finding in tidegate.doctor(pg.url, **LOG).findings}
 
 
 def test_a_reader_can_print_the_sql_but_is_told_who_may_apply_it(orders):

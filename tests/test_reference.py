@@ -20,7 +20,7 @@ def flags(text):
 
 @pytest.mark.parametrize("command", ACCEPTED)
 def test_the_reference_has_exactly_the_options_of_each_command(command):
-    section = OF_SYNC if command in ("sync", "plan") else SECTIONS[f"`{command}`"]
+    section = OF_SYNC if command in ("sync", "plan", "doctor") else SECTIONS[f"`{command}`"]
     assert flags(section) == set(map(flag_of, ACCEPTED[command]))
 
 

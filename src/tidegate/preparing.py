@@ -6,6 +6,7 @@ A script holds only what the source still lacks, so a second one is empty and a 
 from __future__ import annotations
 
 import hashlib
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -32,9 +33,9 @@ def noting(code: str, message: str) -> Script:
     return Script(warnings=(Notice(code, message),))
 
 
-def own_name(*parts: str) -> str:
-    """A name for something that `prepare` adds. It fits 63 bytes, and differs where any part does."""
-    digest = hashlib.sha256(repr(parts).encode(errors="replace")).hexdigest()[:6]
+def own_name(*parts: str, salt: int = 0) -> str:
+    """A name for something that `prepare` adds. It fits 63 bytes, and differs where any part or the salt does."""
+    digest = hashlib.sha256(repr((parts, salt)).encode(errors="replace")).hexdigest()[:6]
     return f"{OWN_PREFIX}{'_'.join(parts).encode()[:44].decode(errors='ignore')}_{digest}"
 
 
@@ -54,6 +55,12 @@ class Preparer(Ability, ABC):
     def pinned(self, table: Table, column: str) -> str | None:
         """Why new values in this column could make the application's writes fail."""
 
+    def keeps_off(self, table: Table, column: str) -> str | None:
+        """Why no trigger should overwrite this column of stamps."""
+        if re.search("creat|insert", column, re.IGNORECASE):
+            return "its name says that it records when a row was made"
+        return self.pinned(table, column)
+
     @abstractmethod
     def stamp(self, table: Table, column: str) -> Script:
         """Add the column if it is missing, and a trigger that sets it on every write, unless there is one."""
@@ -65,10 +72,12 @@ class Preparer(Ability, ABC):
     def remove_cursor(self, table: Table, column: str) -> Script:
         """Remove what `stamp` and `index` added, and nothing else."""
 
-    def publish(self, table: Table, key: tuple[str, ...]) -> Script:
-        """Have the log carry every change to the table, with the old values of `key`; with no key, of all columns."""
+    def publish(self, table: Table, key: tuple[str, ...], earlier: Sequence[Table]) -> Script:
+        """Have the log carry every change to the table, with the old values of `key`; with no key, of all columns.
+
+        `earlier` are the tables whose scripts come before this one's, and may not have been run yet.
+        """
         raise UsageError("This database has no log that tidegate can read. Use --track changelog.", "no_log")
 
-    def unpublish(self, table: Table, gone: Sequence[Table]) -> Script:
-        """`gone` are the tables whose scripts run before this one's."""
+    def unpublish(self, table: Table, earlier: Sequence[Table]) -> Script:
         return Script()

@@ -34,17 +34,17 @@ class _Rounds(Progress):
         self.printed: Result[TableLoad] | None = None
 
     def round(self, result: Result[TableLoad]) -> None:
+        is_first, self.printed = self.printed is None, result
         if self._as_json:
-            print(json.dumps(result.to_dict()), flush=True)
+            print(json.dumps(result.to_dict()) + "\n", end="", flush=True)  # one write, which no signal can part
         else:
-            (output.print_round if self.printed else output.print_result)(result)
+            (output.print_result if is_first else output.print_round)(result)
         news = [
             replace(table, warnings=[one for one in table.warnings if (table.table, one.code) not in self._said])
             for table in result.tables
         ]
         output.print_problems(replace(result, tables=news))
         self._said |= {(table.table, one.code) for table in result.tables for one in table.warnings}
-        self.printed = result
 
 
 def execute(given: argparse.Namespace) -> Result[Any] | None:
@@ -106,6 +106,8 @@ def _run(words: list[str]) -> tuple[Result[Any] | None, int]:
         result = execute(given)
         return result, 0 if result is None or result.status == "ok" else 3
     except KeyboardInterrupt as stop:
+        if "--follow" in words and "sync" in words:  # a signal is how it ends
+            return None, 0
         tables = stop.result.tables if hasattr(stop, "result") else []
         return Result(tables, "failed", _INTERRUPTED, "interrupted"), 1
     except BrokenPipeError:

@@ -2,28 +2,26 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from tidegate.call import Call
 from tidegate.changelogs import Changelog
-from tidegate.commands.finding import _narrow, _pick, entries_of
+from tidegate.commands.finding import entries_of, narrow, pick
 from tidegate.commands.outcome import Outcome, carrying_a_result, conclude, failed
 from tidegate.cursors import make_cursor
 from tidegate.errors import Error, UsageError
 from tidegate.options import PrepareOptions, TableOptions
 from tidegate.pipeline import read_call
-from tidegate.preparing import Preparer, Script, Step, noting
+from tidegate.preparing import Preparer, Script, noting
 from tidegate.progress import Progress
 from tidegate.results import Notice, Result, TablePreparation
 from tidegate.runner import Runner
 from tidegate.schema import MOMENTS, Table, TableName
-from tidegate.settling import _key
+from tidegate.settling import choose_key
 from tidegate.source import Source
 
 _PREPARED = ("cursor", "log", "changelog")
-_BIRTH_STAMP = re.compile("creat|insert", re.IGNORECASE)
 
 
 @dataclass
@@ -32,7 +30,7 @@ class _Session:
 
     options: PrepareOptions
     tables: dict[str, list[Table]] = field(default_factory=dict)  # by tracker
-    steps: list[Step] = field(default_factory=list)
+    done: set[object] = field(default_factory=set)  # a table that feeds two targets is prepared once
 
 
 @carrying_a_result()
@@ -47,8 +45,8 @@ def prepare(call: Call, progress: Progress) -> Result[TablePreparation]:
         link = runner.link
         listed = runner.attempt(link, lambda: link.source().tables())
         default = link.source().default_schema
-        picked = _pick(entries, listed, default, is_function=False)
-        picked = _narrow(picked, pipeline, default) if pipeline.file.entries and pipeline.wanted else picked
+        picked = pick(entries, listed, default, is_function=False)
+        picked = narrow(picked, pipeline, default) if pipeline.file.entries and pipeline.wanted else picked
         outcomes = runner.each(
             picked,
             lambda _, one: (
@@ -68,33 +66,33 @@ def _track(options: TableOptions) -> str:
 def _outcome(
     runner: Runner, session: _Session, name: TableName, options: TableOptions, shown: str
 ) -> Outcome[TablePreparation]:
-    track, first = _track(options), len(session.steps)
-    if track not in _PREPARED or options.query:
+    track = _track(options)
+    need = (name, track, options.cursor or options.key)
+    if track not in _PREPARED or options.query or need in session.done:
         return TablePreparation(table=shown, track=track), None
+    session.done.add(need)
+    sql: list[str] = []
     warnings: list[Notice] = []
 
     def once() -> None:
         source = runner.link.source()
         with source.snapshot() as look:
             table = look.existing(name)
-        gone = session.tables.setdefault(track, [])
-        script = _undo(source, table, options, gone) if session.options.undo else _script(source, table, options)
+        earlier = session.tables.setdefault(track, [])
+        script = (_undo if session.options.undo else _script)(source, table, options, earlier)
         for step in script.steps:
             if session.options.apply:
                 _preparer(source).run(step)
-            if session.options.apply or step not in session.steps:  # tables may share one, as for the publication
-                session.steps.append(step)
-            if session.options.apply:
-                warnings.extend(script.warnings)  # a later attempt no longer sees what they were about
+            sql.extend(step)
+            warnings.extend(script.warnings)  # if the next step fails, a new attempt no longer sees their cause
         warnings.extend(script.warnings)
-        gone.append(table)
+        earlier.append(table)
 
     outcome: Outcome[TablePreparation] = TablePreparation(table=shown), None
     try:
         runner.attempt(runner.link, once)
     except Error as error:
         outcome = failed(TablePreparation, shown, error)
-    sql = [statement for step in session.steps[first:] for statement in step]
     applied = session.options.apply and bool(sql)
     return replace(outcome[0], track=track, sql=sql, applied=applied, warnings=[*dict.fromkeys(warnings)]), outcome[1]
 
@@ -121,27 +119,27 @@ def _as_one(preparer: Preparer, table: Table, statements: Sequence[str]) -> Scri
     return Script((preparer.transaction(table, statements),) if statements else ())
 
 
-def _script(source: Source, table: Table, options: TableOptions) -> Script:
+def _script(source: Source, table: Table, options: TableOptions, earlier: Sequence[Table]) -> Script:
     preparer = _preparer(source)
     if table.is_view:
         raise UsageError("It is not a plain table. Prepare the tables that it reads from.", "cannot_prepare")
     if options.cursor:
         stamps = sum((_stamp(source, table, name, options.cursor) for name in options.cursor), Script())
         return sum((preparer.index(table, name) for name in options.cursor), stamps)
-    key = _key(source, table, options, [])
+    key = choose_key(source, table, options, [])
     if options.track == "log":
-        return preparer.publish(table, key)
+        return preparer.publish(table, key, earlier)
     return _as_one(preparer, table, _changelog(source).set_up(table, key))
 
 
-def _undo(source: Source, table: Table, options: TableOptions, gone: Sequence[Table]) -> Script:
+def _undo(source: Source, table: Table, options: TableOptions, earlier: Sequence[Table]) -> Script:
     preparer = _preparer(source)
     if table.is_view:
         return Script()
     if options.cursor:
         return sum((preparer.remove_cursor(table, name) for name in options.cursor), Script())
     if options.track == "log":
-        return preparer.unpublish(table, gone)
+        return preparer.unpublish(table, earlier)
     return _as_one(preparer, table, _changelog(source).take_down(table))
 
 
@@ -158,10 +156,8 @@ def _stamp(source: Source, table: Table, name: str, cursor: tuple[str, ...]) -> 
         reason: str | None = "it holds numbers, whose meaning is the application's"
     elif cursor[1:]:
         reason = "it is one of several, so prepare the one that means a change by itself"
-    elif _BIRTH_STAMP.search(name):
-        reason = "its name says that it records when a row was made"
     else:
-        reason = preparer.pinned(table, name)
+        reason = preparer.keeps_off(table, name)
     if reason:
         message = f'No trigger will set "{name}", since {reason}. An update that leaves it alone is not seen.'
         return Script() if facts.kept else noting("no_trigger", message)

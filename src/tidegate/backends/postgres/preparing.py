@@ -9,11 +9,13 @@ from contextlib import contextmanager, suppress
 from tidegate.backends.postgres import publishing, stamping
 from tidegate.backends.postgres.database import Postgres
 from tidegate.backends.postgres.family import locked
-from tidegate.errors import Error, LoadError
+from tidegate.errors import Error, LoadError, Transient
 from tidegate.preparing import Preparer, Script, Step
 from tidegate.schema import Table
 
 log = logging.getLogger("tidegate.sql")
+
+_DUPLICATES = ("42710", "42701", "42P07", "23505")
 
 
 class PostgresPreparer(Preparer):
@@ -35,11 +37,11 @@ class PostgresPreparer(Preparer):
     def remove_cursor(self, table: Table, column: str) -> Script:
         return stamping.remove(self._connection, table, column)
 
-    def publish(self, table: Table, key: tuple[str, ...]) -> Script:
-        return publishing.publish(self._connection, table, key)
+    def publish(self, table: Table, key: tuple[str, ...], earlier: Sequence[Table]) -> Script:
+        return publishing.publish(self._connection, table, key, earlier)
 
-    def unpublish(self, table: Table, gone: Sequence[Table]) -> Script:
-        return publishing.unpublish(self._connection, table, gone)
+    def unpublish(self, table: Table, earlier: Sequence[Table]) -> Script:
+        return publishing.unpublish(self._connection, table, earlier)
 
     def run(self, step: Step) -> None:
         try:
@@ -52,6 +54,8 @@ class PostgresPreparer(Preparer):
                     for statement in step:
                         self._run_alone(statement)
         except LoadError as error:
+            if getattr(error.__cause__, "sqlstate", None) in _DUPLICATES:
+                raise Transient(f"{error} Another prepare may be at work; run again.", "conflict") from error
             if error.code not in ("no_privilege", "read_only"):
                 raise
             cause = str(error.__cause__).partition("\n")[0]

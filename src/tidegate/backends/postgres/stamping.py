@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, replace
 
 from tidegate.backends.postgres.catalog import cursor_facts
@@ -13,6 +14,7 @@ from tidegate.preparing import Script, Step, noting, own_name
 from tidegate.schema import OWN_PREFIX, Table, TableName
 
 _ADDED = "When the row was last written. Added by tidegate prepare, and dropped by its --undo."
+_COPIES_ROWS = re.compile(r"\bINSERT\s+INTO\b[^;]*(?:(?:VALUES\s*\(|SELECT|,)\s*(?:\w+\.|\(\$?\w+\)\.)?\*)", re.I)
 _COLUMN = "pg_attribute a WHERE attrelid IN ({oids}) AND attname = {column}"
 
 _PINNED = f"""
@@ -100,6 +102,7 @@ def stamp(connection: Connection, table: Table, column: str) -> Script:
         raise Refusal(message, "cannot_prepare")
     statements = []
     if is_new:
+        _require_column_lists(connection, table)
         # A default that is not volatile is stored once, and not in each row.
         statements += [
             f"ALTER TABLE {root.sql} ADD COLUMN {quote(column)} timestamptz NOT NULL DEFAULT now()",
@@ -129,12 +132,25 @@ def stamp(connection: Connection, table: Table, column: str) -> Script:
     if is_new:
         script += noting(
             "column_added",
-            f'The table gains the column "{column}". INSERT ... VALUES keeps working, but COPY with no column list'
-            " and SELECT * will include it.",
+            f'The table gains the column "{column}". INSERT ... VALUES keeps working, but SELECT * and COPY with no'
+            " column list will include it, and a logical replica of the table needs it first.",
         )
     if bare and root.kind == "r" and table.parts:
         script += noting("later_parts", "A child that is added later needs prepare again.")
     return script
+
+
+def _require_column_lists(connection: Connection, table: Table) -> None:
+    """A trigger that copies whole rows, as to an audit table, fails once they have one more column."""
+    for name, source in connection.query(
+        f"SELECT tgname, prosrc FROM pg_trigger JOIN pg_proc p ON p.oid = tgfoid WHERE tgrelid IN ({oids(table)})"
+    ):
+        if _COPIES_ROWS.search(source) and not name.startswith(OWN_PREFIX):
+            raise Refusal(
+                f'The trigger "{name}" inserts whole rows elsewhere, so a new column would make writes fail. List the'
+                " columns in that trigger, or use --track log or changelog.",
+                "cannot_prepare",
+            )
 
 
 def index(connection: Connection, table: Table, column: str) -> Script:
@@ -155,7 +171,8 @@ def index(connection: Connection, table: Table, column: str) -> Script:
 
 
 def _create_index(kind: str, relative: Relative, column: str) -> str:
-    return f"CREATE {kind} {quote(own_name(relative.name.name, column))} ON {relative.sql} ({quote(column)})"
+    name = own_name(relative.name.name, column, salt=relative.oid)  # a table that had this name may keep its index
+    return f"CREATE {kind} {quote(name)} ON {relative.sql} ({quote(column)})"
 
 
 def remove(connection: Connection, table: Table, column: str) -> Script:
@@ -170,7 +187,9 @@ def remove(connection: Connection, table: Table, column: str) -> Script:
         if one.is_ours and not one.is_attached
     ]
     script = Script()
-    comments = connection.query(_about(f"SELECT col_description(attrelid, attnum) FROM {_COLUMN}", table, column))
+    comments = connection.query(
+        _about(f"SELECT col_description(attrelid, attnum) FROM {_COLUMN}", replace(table, parts=()), column)
+    )
     if (_ADDED,) in comments:
         if users := connection.query(_about(_USERS, table, column)):
             script = noting("column_kept", f'The column "{column}" stays, since {users[0][0]} uses it.')

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from datetime import UTC, datetime
+from itertools import count
 
 from tidegate.backends.sqlite.database import SQLite
 from tidegate.dialect import quote
@@ -24,7 +25,7 @@ def _mentions(sql: str, column: str) -> bool:
     return bool(re.search(rf"(?<!\w){spelled}(?!\w)", sql, re.IGNORECASE))
 
 
-def index_of(source: SQLite, table: Table, column: str) -> str | None:
+def _index_of(source: SQLite, table: Table, column: str) -> str | None:
     """The name of an index that starts with the column."""
     text = source.dialect.text
     found = source.connection.query(
@@ -53,8 +54,13 @@ class SQLitePreparer(Preparer):
     def _of(self, table: Table, type: str) -> dict[str, str]:
         return self._definitions(f"type = '{type}' AND tbl_name = {self._text(table.name.name)} COLLATE NOCASE")
 
+    def _new_name(self, *parts: str) -> str:
+        """A table that had this one's name may still have its triggers and index."""
+        taken = self._definitions("true")
+        return next(name for salt in count() if (name := own_name(*parts, salt=salt)) not in taken)
+
     def _has_option(self, table: Table, option: str) -> bool:
-        return option in self._of(table, "table")[table.name.name].rpartition(")")[2].upper()
+        return option in self._definition(table).rpartition(")")[2].upper()
 
     def pinned(self, table: Table, column: str) -> str | None:
         name, wanted = self._text(table.name.name), self._text(column)
@@ -73,7 +79,7 @@ class SQLitePreparer(Preparer):
 
     def stamp(self, table: Table, column: str) -> Script:
         known, name = table.find(column), quote(table.name.name)
-        triggers = {event: own_name("stamp", table.name.name, column, event) for event in ("insert", "update")}
+        triggers = {event: self._new_name("stamp", table.name.name, column, event) for event in ("insert", "update")}
         ours = self._stamps(table, column)
         if len(ours) == len(triggers) or (known and not ours and self._source.cursor_facts(table, known).kept):
             return Script()
@@ -152,9 +158,9 @@ class SQLitePreparer(Preparer):
                 )
 
     def index(self, table: Table, column: str) -> Script:
-        if index_of(self._source, table, column):
+        if _index_of(self._source, table, column):
             return Script()
-        name = quote(own_name(table.name.name, column))
+        name = quote(self._new_name(table.name.name, column))
         return Script(
             (self.transaction(table, [f"CREATE INDEX {name} ON {quote(table.name.name)} ({quote(column)})"]),)
         )

@@ -1,0 +1,157 @@
+"""`doctor`: what could lose rows, slow a load or hurt the source, each with its fix. It writes nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+from functools import partial
+
+from tidegate.call import Call
+from tidegate.commands.finding import Found, entries_of, find_tables
+from tidegate.commands.loaded import repeat_request
+from tidegate.commands.loading import Request, read_states
+from tidegate.commands.outcome import Outcome, carrying_a_result, conclude, failed
+from tidegate.errors import Error, UsageError
+from tidegate.examining import examine_source, examine_table, finding_of, warning
+from tidegate.flow import Flow
+from tidegate.pipeline import Pipeline, read_call
+from tidegate.progress import Progress
+from tidegate.results import Examination, Finding, Notice, TableExamination
+from tidegate.runner import Link, Runner
+from tidegate.state import State
+
+# What stops a sync until the source is put right. Any other error is a failure of doctor itself.
+_OBSTACLES = {"no_privilege", "not_prepared", "log_unavailable", "hidden_rows", "changelog_broken"}
+_TRACKING = {"track", "cursor", "flag"}
+_STALE = timedelta(days=1)
+
+
+@carrying_a_result()
+def doctor(call: Call, progress: Progress) -> Examination:
+    pipeline = read_call("doctor", call)
+    with Runner(pipeline.source, pipeline.target, "read", pipeline.run) as runner:
+        link, states = runner.link, None
+        if pipeline.has_target:
+            states = runner.attempt(link, lambda: read_states(runner, link.target())) if runner.target.exists else []
+        found = _tables(runner, pipeline, states or ())
+        examined = runner.each(found, partial(_outcome, runner, states or ()), pipeline.run.jobs)
+        flows = [flow for _, flow in examined if flow]
+        findings = (
+            [] if runner.interrupted else runner.attempt(link, lambda: [*examine_source(link.source(), flows, states)])
+        )
+    try:
+        tables = conclude([outcome for outcome, _ in examined], runner.interrupted).tables
+    except Error as error:
+        error.result = Examination(error.result.tables, "failed", str(error), error.code, findings)
+        raise
+    is_risky = _status(findings) == "risk" or any(table.status == "risk" for table in tables)
+    return Examination(tables, "risk" if is_risky else "ok", findings=findings)
+
+
+def _status(findings: Sequence[Finding]) -> str:
+    return "risk" if any(finding.level == "risk" for finding in findings) else "ok"
+
+
+def _tables(runner: Runner, pipeline: Pipeline, states: Sequence[State]) -> list[Found]:
+    """A pipeline file says how its tables will be loaded. Without one, each table's last sync does."""
+    loaded = [
+        (state, state.details.source_table)
+        for state in ([] if pipeline.file.entries else states)
+        if state.details and state.details.source.engine != "function" and pipeline.name in (None, state.pipeline)
+    ]
+    default, wanted = runner.attempt(runner.link, runner.link.source).default_schema, pipeline.wanted
+    loaded = [
+        (state, name) for state, name in loaded if not wanted or any(one.matches(name, default) for one in wanted)
+    ]
+    found = [_repeated(runner, pipeline, state) for state, _ in loaded]
+    rest = [one for one in wanted if one.is_wild or not any(one.matches(name, default) for _, name in loaded)]
+    if rest or not loaded:
+        pipeline = replace(pipeline, wanted=rest)
+        known = {name for _, name in loaded}
+        others = find_tables(runner, pipeline, entries_of(pipeline), consumes=False)
+        found += [one for one in others if one.request.table not in known]
+    return found
+
+
+def _repeated(runner: Runner, pipeline: Pipeline, state: State) -> Found:
+    """The transform is left out: it has no part in finding changes, and stored code is never imported."""
+    assert state.details
+    dropped = {"transform", "type"} | (
+        _TRACKING | {"start", "end", "lookback"} if _TRACKING & {*pipeline.given} else set()
+    )
+    options = {name: value for name, value in state.details.options.items() if name not in dropped}
+    options["variables_in"] = [name for name in options.get("variables_in", ()) if name not in dropped]
+    request = repeat_request(runner, replace(state, details=replace(state.details, options=options)), pipeline)
+    try:
+        return Found(request, runner.attempt(runner.link, lambda: request.resolve(runner.link.source())))
+    except Error as error:
+        return Found(request, error)
+
+
+def _outcome(
+    runner: Runner, states: Sequence[State], link: Link, found: Found
+) -> tuple[Outcome[TableExamination], Flow | None]:
+    request = found.request
+    state = next((one for one in states if (one.pipeline, one.table) == (request.options.pipeline, request.into)), None)
+    try:
+        source = runner.attempt(link, link.source)
+        name = request.table.shown(source.default_schema)
+        flow, findings = runner.attempt(link, lambda: _examine(link, found, state))
+    except Error as error:
+        return failed(TableExamination, request.table.name, error), None
+    track = flow.track if flow else request.options.track
+    return (TableExamination(table=name, status=_status(findings), track=track, findings=findings), None), flow
+
+
+def _examine(link: Link, found: Found, state: State | None) -> tuple[Flow | None, list[Finding]]:
+    findings = list(_of_state(link, state)) if state else []
+    if isinstance(found.flow, Flow):
+        return found.flow, findings + list(examine_table(link.source(), found.flow, state))
+    error = found.flow
+    # Options that worked last time are no mistake: the source changed under them.
+    is_outdated = isinstance(error, UsageError) and state and state.details and _is_repeat(found.request, state)
+    if error.code not in _OBSTACLES and not is_outdated:
+        raise error
+    flow = _regardless(link, found.request)
+    findings += examine_table(link.source(), flow, state) if flow else ()
+    # The server's obstacles to the log are reported once, and not for each table.
+    is_said = flow and (
+        (flow.track == "log" and not flow.table.hides_rows) or error.code in {one.code for one in findings}
+    )
+    return flow, findings if is_said and not is_outdated else [finding_of(Notice(error.code, str(error))), *findings]
+
+
+def _is_repeat(request: Request, state: State) -> bool:
+    assert state.details
+    now, last = request.options.stored(), state.details.options
+    return all(now.get(name) == last.get(name) for name in (*_TRACKING, "key", "where", "columns"))
+
+
+def _regardless(link: Link, request: Request) -> Flow | None:
+    """The flow that there would be if the source were ready, so that one obstacle does not hide the others."""
+    track = request.options.track
+    if track not in ("log", "changelog"):
+        return None
+    try:
+        flow = replace(request, options=replace(request.options, track="checksum")).resolve(link.source())
+    except Error:
+        return None
+    return None if flow.table.is_view else replace(flow, track=track)
+
+
+def _of_state(link: Link, state: State) -> Iterator[Finding]:
+    if state.details and not state.details.source.is_same(link.source().identity()):
+        yield warning(
+            "other_source",
+            f'It was loaded from another database, "{state.details.source.name}", so sync will refuse.',
+            "Name that one, or sync with --adopt or --full-refresh.",
+        )
+    if state.status == "failed":
+        yield warning("table_failed", f"Its last run failed: {state.error}", "Remove the cause, and run sync again.")
+    elif state.last_success and datetime.now(UTC) - datetime.fromisoformat(state.last_success) > _STALE:
+        yield warning(
+            "table_stale",
+            f"It was last loaded on {state.last_success[:10]}.",
+            "Run sync, or retire it with reset --forget, so that the source keeps nothing for it.",
+        )
