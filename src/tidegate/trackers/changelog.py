@@ -1,2 +1,133 @@
-def is_ready(source: object, table: object, reader: object) -> bool:
-    return False
+"""`changelog`: read the rows whose keys the source's triggers have recorded since the last run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+from tidegate.changelogs import REMEDY, Backlog, Changelog, Setup, Subscriber
+from tidegate.changes import Changes
+from tidegate.dialect import listed, quote
+from tidegate.errors import LoadError, UsageError
+from tidegate.filters import EVERYTHING, NOTHING, IsNull, Raw, any_of
+from tidegate.flow import Flow
+from tidegate.job import Job
+from tidegate.readers import Reader
+from tidegate.results import Notice
+from tidegate.schema import OWN_PREFIX, Table, TableName
+from tidegate.source import Snapshot, Source
+from tidegate.state import State
+
+_FEW_KEYS = 50_000  # so few that finding them one by one is quick, whatever the table's size
+
+
+def is_ready(source: Source, table: Table, reader: Reader) -> bool:
+    changelog = source.offers(Changelog)
+    setup = changelog.inspect(table) if changelog and not changelog.unfit(table) else None
+    if setup is None or setup.broken or setup.denied:
+        return False
+    return set(next(iter(table.keys), ())) <= set(setup.key)
+
+
+def check(source: Source, flow: Flow) -> None:
+    _usable(source, flow)
+
+
+def _usable(source: Source, flow: Flow) -> tuple[Changelog, Setup]:
+    changelog = source.offers(Changelog)
+    if changelog is None:
+        raise UsageError(
+            f"--track changelog needs triggers, which tidegate cannot set up in {source.dialect.title}. Use --track"
+            " checksum, or a --cursor.",
+            "conflicting_options",
+        )
+    changelog.require_fit(flow.table)
+    setup = changelog.inspect(flow.table)
+    if setup is None:
+        raise UsageError(f"The table has no changelog. Make one with {REMEDY}.", "not_prepared")
+    if setup.denied:
+        raise LoadError(f"This role may not read the changelog. Run: {setup.denied}", "no_privilege")
+    if not setup.broken and flow.mode != "append" and not set(flow.key) <= set(setup.key):
+        raise UsageError(
+            f"--track changelog records ({', '.join(setup.key)}), but the key is ({', '.join(flow.key)}). Add that with"
+            f" `tidegate prepare --track changelog --key {','.join(flow.key)} --apply`.",
+            "not_prepared",
+        )
+    return changelog, setup
+
+
+def _subscriber(name: str, into: TableName) -> Subscriber:
+    return Subscriber(name, f"{quote(into.schema)}.{quote(into.name)}")
+
+
+def mark(source: Source, job: Job) -> Callable[[Snapshot], Changes]:
+    flow, subscriber = job.flow, _subscriber(job.flow.reader_name, job.into)
+    changelog, setup = _usable(source, flow)
+    if flow.reader.consumes:
+        changelog.register(flow.table, subscriber)
+    # Old entries are not even looked at before a full read: their keys may be of a type that the table no longer has.
+    previous = None if job.restart else job.position or None
+    find = changelog.mark(flow.table, subscriber, previous)
+
+    def read(snapshot: Snapshot) -> Changes:
+        backlog = find(snapshot)
+        changes = _changes(snapshot, job, setup, backlog)
+        warnings = setup.warnings
+        if setup.broken:
+            message = f"Every run reads all rows, since {setup.broken}. Run {REMEDY}."
+            warnings += (Notice("changelog_broken", message),)
+        elif backlog.lost and previous:
+            warnings += (Notice("changelog_gap", f"The changelog has a gap, since {backlog.lost}. All rows are read."),)
+        acknowledge = partial(changelog.acknowledge, flow.table, subscriber, backlog.position)
+        return replace(
+            changes,
+            position=backlog.position,
+            watermark=str(backlog.version),
+            warnings=warnings,
+            acknowledge=None if backlog.is_acknowledged else acknowledge,
+        )
+
+    return read
+
+
+def _changes(snapshot: Snapshot, job: Job, setup: Setup, backlog: Backlog) -> Changes:
+    flow = job.flow
+    if backlog.lost:
+        return Changes(EVERYTHING, backlog.lost, gap=True)
+    if backlog.emptied:
+        return Changes(EVERYTHING, "the table was truncated")
+    # Deletes that an earlier run passed over are no longer in the changelog.
+    finds_deletes = backlog.finds_deletes and job.last is not None and job.last.deletes == flow.deletes
+    if backlog.keys is None:
+        return Changes(NOTHING, "nothing was recorded since the last run", finds_deletes=finds_deletes)
+    # Rows that are equal in all that is loaded must be read together, for `append` to count them.
+    key = flow.key if flow.key and set(flow.key) <= set(setup.key) else ()
+    if not key and flow.mode == "append" and not flow.transform:
+        key = tuple(name for name in setup.key if name in flow.selected)
+    if not key:
+        return Changes(EVERYTHING, "it changed, and has no key to say where")
+    keys = Table(TableName("", f"{OWN_PREFIX}keys"), tuple(map(flow.table.column, key)), query=backlog.keys(key))
+    count, size = snapshot.count(keys), None
+    # IN finds no NULL, so rows with one in their key are read whenever any of them changed.
+    nulls = [IsNull(name) for name in key if keys.column(name).nullable and snapshot.exists(keys, IsNull(name))]
+    if nulls and count > _FEW_KEYS:
+        return Changes(EVERYTHING, "many rows changed, some with a NULL in their key")
+    if flow.options.full_above or count > _FEW_KEYS:
+        size = snapshot.estimate(flow.table) if count > _FEW_KEYS else snapshot.count(flow.table)
+    return Changes(
+        any_of(Raw(f"({listed(key)}) IN ({keys.query})"), *nulls),
+        "rows recorded since the last run",
+        finds_deletes=finds_deletes,
+        share=0 if size is None else count / max(size, count, 1),
+        touched=None if flow.mode == "append" else lambda columns: snapshot.scan(keys, columns, EVERYTHING),
+    )
+
+
+def release(source: Source, name: str, state: State, remaining: Sequence[State]) -> None:
+    assert state.details
+    with source.snapshot() as look:
+        table = look.describe(state.details.source_table)
+    changelog = source.offers(Changelog)
+    if table and changelog and changelog.inspect(table):
+        changelog.release(table, _subscriber(name, state.table))

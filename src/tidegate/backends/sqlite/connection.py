@@ -11,8 +11,10 @@ from pathlib import Path
 
 from tidegate.backends import Access
 from tidegate.backends.sqlite import functions
+from tidegate.backends.sqlite.dialect import SQLiteDialect
 from tidegate.changes import BATCH_BYTES
 from tidegate.errors import Error, FileHeld, LoadError
+from tidegate.schema import Table
 from tidegate.source import Row
 
 log = logging.getLogger("tidegate.sql")
@@ -96,6 +98,34 @@ class Connection:
             with suppress(Error):
                 self.execute("ROLLBACK")
             raise
+
+    @contextmanager
+    def unlocked(self) -> Iterator[None]:
+        """Lets a connection that only reads write for once."""
+        ((read_only,),) = self.query("PRAGMA query_only")
+        self.execute("PRAGMA query_only = OFF")
+        try:
+            yield
+        finally:
+            self.execute(f"PRAGMA query_only = {read_only}")
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """A transaction in which a tracker leaves its mark in a source."""
+        with self.unlocked(), self.transaction("IMMEDIATE"):
+            yield
+
+    def rowid(self, table: Table) -> str | None:
+        """The name under which the table has its rowid, if it has one: its key's, where that is the rowid."""
+        name = SQLiteDialect().text(table.name.name)
+        index = self.query(f"SELECT name FROM pragma_index_list({name}) WHERE origin = 'pk'")
+        if not index:
+            for (column,) in self.query(f"SELECT name FROM pragma_table_info({name}) WHERE pk"):
+                return str(column)
+        elif not self.query(f"SELECT 1 FROM pragma_index_xinfo({SQLiteDialect().text(index[0][0])}) WHERE cid = -1"):
+            return None
+        taken = {column.lower() for column in table.names}
+        return next((alias for alias in ("rowid", "_rowid_", "oid") if alias not in taken), None)
 
     @contextmanager
     def _without_waiting(self) -> Iterator[None]:

@@ -85,16 +85,12 @@ class SQLiteSession(Transaction):
 
     def describe_query(self, sql: str) -> tuple[Column, ...]:
         """Only a view shows the declared types of a query's columns."""
-        ((read_only,),) = self.query("PRAGMA query_only")
-        self.execute("PRAGMA query_only = OFF")
-        try:
+        with self._connection.unlocked():
             self.execute(f"CREATE TEMPORARY VIEW {OWN_PREFIX}query AS SELECT * FROM ({sql}\n)")
             try:
                 rows = self.query(f"SELECT name, type FROM pragma_table_info('{OWN_PREFIX}query')")
             finally:
                 self.execute(f"DROP VIEW {OWN_PREFIX}query")
-        finally:
-            self.execute(f"PRAGMA query_only = {read_only}")
         return tuple(self._column(f"({sql}\n)", name, declaration, True) for name, declaration in rows)
 
     def _column(self, relation: str, name: str, declaration: str, nullable: bool) -> Column:

@@ -1,0 +1,230 @@
+"""The tables, function and triggers of a changelog in PostgreSQL: what is there, and the SQL that makes the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tidegate.backends.postgres import catalog
+from tidegate.backends.postgres.connection import Connection
+from tidegate.backends.postgres.dialect import PostgresDialect
+from tidegate.changelogs import PREFIX, log_name
+from tidegate.dialect import quote
+from tidegate.schema import Table, TableName
+
+_dialect = PostgresDialect()
+
+# The changelog is found by its trigger, so that it follows a renamed table.
+_NAMED = """
+SELECT tgrelid = {oid}, nspname, proname FROM pg_trigger JOIN pg_proc p ON p.oid = tgfoid
+JOIN pg_namespace n ON n.oid = pronamespace
+WHERE tgparentid = 0 AND starts_with(tgname, {prefix}) AND (tgrelid = {oid} OR (nspname, proname) = ({schema}, {name}))
+ORDER BY 1 DESC LIMIT 1"""
+
+# Any change to a catalog row gives it a new xmin, even one that is undone before the next run.
+_FACTS = """
+WITH own AS (SELECT c.oid, relname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+             WHERE nspname = {schema} AND relname IN ({name}, {name} || '_readers')),
+writer AS (SELECT p.oid, p.xmin, prosrc FROM pg_proc p JOIN pg_namespace n ON n.oid = pronamespace
+           WHERE nspname = {schema} AND proname = {name})
+SELECT (SELECT count(*) FROM own), (SELECT prosrc FROM writer),
+  (SELECT bool_and(has_table_privilege(oid, 'SELECT')) FROM own),
+  (SELECT bool_and(has_table_privilege(oid, action)) FROM own, unnest(ARRAY['INSERT', 'UPDATE', 'DELETE']) action)
+    AND current_setting('transaction_read_only') = 'off',
+  concat((SELECT string_agg(oid::text, ' ' ORDER BY relname) FROM own),
+         (SELECT concat(' ', oid, ' ', xmin) FROM writer)),
+  (SELECT tgargs FROM pg_trigger WHERE tgrelid = {oid} AND tgname = {name}), quote_ident(current_user),
+  (SELECT json_agg(json_build_array(c.oid, relfilenode, relpersistence = 'u', t.modes, concat(t.stamp, ' ', i.xmin)))
+   FROM pg_class c LEFT JOIN pg_inherits i ON inhrelid = c.oid, LATERAL (
+     SELECT coalesce(string_agg(tgenabled::text, ''), '') AS modes,
+            string_agg(concat(oid, ':', xmin), ' ' ORDER BY oid) AS stamp
+     FROM pg_trigger WHERE tgrelid = c.oid AND tgfoid = (SELECT oid FROM writer)) t
+   WHERE c.oid IN ({family}))"""
+
+# Whoever may read all of the table may read its keys. Its owner may prune too.
+_GRANTEES = """
+SELECT DISTINCT CASE WHEN grantee = 0 THEN 'PUBLIC' ELSE grantee::regrole::text END, grantee = relowner
+FROM pg_class, aclexplode(coalesce(relacl, acldefault('r', relowner)))
+WHERE oid = {oid} AND privilege_type = 'SELECT' AND (grantee = relowner OR NOT relrowsecurity)
+  AND grantee::regrole::text <> quote_ident(current_user)
+  AND NOT coalesce(has_table_privilege(CASE WHEN grantee = 0 THEN 'public' ELSE pg_get_userbyid(grantee) END,
+                                       to_regclass({log}), 'SELECT'), false)
+ORDER BY 1"""
+
+# The block that may fail writes nothing, so it uses up no subtransaction id.
+_BODY = """
+DECLARE
+  old_key text[];
+  new_key text[];
+BEGIN
+  IF to_regclass({log_text}) IS NULL THEN  -- renamed: the application's write must not fail for that
+    RETURN NULL;
+  ELSIF TG_OP = 'TRUNCATE' THEN
+    INSERT INTO {log} (event) VALUES ('truncate');
+    RETURN NULL;
+  END IF;
+  BEGIN
+    old_key := {old};
+    new_key := {new};
+  EXCEPTION WHEN OTHERS THEN
+    BEGIN  -- the key's type changed after this session planned the lines above
+      EXECUTE {again} INTO old_key, new_key USING OLD, NEW;
+    EXCEPTION WHEN OTHERS THEN  -- a key column was renamed or dropped
+      INSERT INTO {log} (event) VALUES ('gap');
+      RETURN NULL;
+    END;
+  END;
+  IF TG_OP <> 'INSERT' THEN
+    INSERT INTO {log} (key) VALUES (old_key);
+  END IF;
+  IF TG_OP = 'INSERT' OR (TG_OP = 'UPDATE' AND new_key <> old_key) THEN
+    INSERT INTO {log} (key) VALUES (new_key);
+  END IF;
+  RETURN NULL;
+END
+"""
+
+
+@dataclass(frozen=True)
+class Part:
+    """The table itself, or one of its partitions."""
+
+    oid: int
+    file: int
+    is_unlogged: bool
+    modes: str  # of its triggers, as in pg_trigger.tgenabled
+    stamp: str
+
+
+@dataclass(frozen=True)
+class Installed:
+    name: TableName  # of the changelog; its function and row trigger have the same
+    tables: int
+    body: str | None
+    may_read: bool
+    may_write: bool
+    stamp: str
+    key: tuple[str, ...]
+    role: str
+    own: Part
+    partitions: tuple[Part, ...]
+
+    @property
+    def log(self) -> str:
+        return f"{quote(self.name.schema)}.{self.name.name}"
+
+    @property
+    def readers(self) -> str:
+        return f"{self.log}_readers"
+
+    @property
+    def modes(self) -> set[str]:
+        return {mode for part in (self.own, *self.partitions) for mode in part.modes}
+
+    def grant(self, actions: str, role: str) -> str:
+        return f"GRANT {actions} ON {self.log}, {self.readers} TO {role}"
+
+    def broken(self, table: Table) -> str | None:
+        if len(self.own.modes) < 2 or not all(part.modes for part in self.partitions):
+            return "a trigger of the changelog was dropped"
+        if self.modes - {"A", "O"}:
+            return "a trigger of the changelog is disabled"
+        if not all(map(table.find, self.key)):
+            return "a column that the changelog records was renamed or dropped"
+        return None if self.body == _body(self.log, self.key) else "the changelog's function was changed or moved"
+
+
+def find(connection: Connection, table: Table) -> Installed:
+    oid, text = catalog.oid_of(table), _dialect.text
+    name = TableName(table.name.schema, log_name(table))
+    named = _NAMED.format(oid=oid, prefix=text(PREFIX), schema=text(name.schema), name=text(name.name))
+    for is_own, schema, function in connection.query(named):
+        # The usual name may be taken by a table that was renamed to make way for this one.
+        name = TableName(schema, function if is_own else log_name(table, oid))
+    family = ", ".join([oid, *map(str, table.parts)])
+    ((tables, body, may_read, may_write, stamp, arguments, role, listed),) = connection.query(
+        _FACTS.format(oid=oid, family=family, schema=text(name.schema), name=text(name.name))
+    )
+    key = tuple((arguments or b"").decode(errors="replace").split("\0")[:-1])
+    parts = {int(part): Part(int(part), int(file), *rest) for part, file, *rest in listed or ()}
+    own = parts.pop(int(oid), Part(int(oid), 0, False, "", ""))
+    return Installed(name, tables, body, may_read, may_write, stamp, key, role, own, tuple(parts.values()))
+
+
+def _body(log: str, key: Sequence[str]) -> str:
+    def spelled(row: str) -> str:
+        # concat prints a value as its type does, and so runs no cast that someone else has defined.
+        values = (f"CASE WHEN num_nulls({row}.{name}) = 0 THEN concat({row}.{name}) END" for name in map(quote, key))
+        return f"ARRAY[{', '.join(values)}]::text[]"
+
+    again = _dialect.text(f"SELECT {spelled('($1)')}, {spelled('($2)')}")
+    return _BODY.format(log=log, log_text=_dialect.text(log), old=spelled("OLD"), new=spelled("NEW"), again=again)
+
+
+def anchoring(log: str) -> str:
+    """The one entry that is never pruned. If it goes, someone emptied the changelog."""
+    return (
+        f"INSERT INTO {log} (xid, version, event, key) SELECT '0', 0, 'anchor', ARRAY[gen_random_uuid()::text, '0']\n"
+        f"  WHERE NOT EXISTS (SELECT FROM {log} WHERE xid = '0') ON CONFLICT DO NOTHING"
+    )
+
+
+def set_up(connection: Connection, table: Table, wanted: Sequence[str]) -> list[str]:
+    found = find(connection, table)
+    key = tuple(dict.fromkeys([*filter(table.find, found.key), *wanted]))
+    is_sound = found.tables == 2 and not found.broken(table) and found.modes == {"A"} and key == found.key
+    statements = [] if is_sound else [*_tables(found), *_triggers(found, table, key)]
+    grantees = _GRANTEES.format(oid=catalog.oid_of(table), log=_dialect.text(found.log))
+    for role, is_owner in connection.query(grantees):
+        statements.append(found.grant("SELECT, INSERT, UPDATE, DELETE" if is_owner else "SELECT", role))
+        if is_owner:  # who could not add a partition otherwise
+            statements.append(f"GRANT EXECUTE ON FUNCTION {found.log}() TO {role}")
+    return statements
+
+
+def _tables(found: Installed) -> list[str]:
+    if found.tables == 2:
+        return []
+    return [
+        f"""CREATE TABLE IF NOT EXISTS {found.log} (
+  version bigint GENERATED BY DEFAULT AS IDENTITY,
+  xid xid8 DEFAULT pg_current_xact_id(),
+  event text NOT NULL DEFAULT 'row',
+  key text[],
+  PRIMARY KEY (xid, version))""",
+        anchoring(found.log),
+        f"""CREATE TABLE IF NOT EXISTS {found.readers} (
+  reader text,
+  target_table text,
+  seen pg_snapshot NOT NULL DEFAULT pg_current_snapshot(),
+  seen_at timestamptz NOT NULL DEFAULT now(),
+  PRIMARY KEY (reader, target_table))""",
+    ]
+
+
+def _triggers(found: Installed, table: Table, key: Sequence[str]) -> list[str]:
+    log, name, relation = found.log, found.name.name, _dialect.table(table.name)
+    body, tag = _body(log, key), "$body$"
+    while tag in body:
+        tag = f"{tag[:-1]}_$"
+    # WHEN makes the triggers depend on the changelog, so that it cannot be dropped from under them.
+    action = f"WHEN ({_dialect.text(log)}::regclass IS NOT NULL)\n  EXECUTE FUNCTION {log}"
+    return [
+        f"CREATE OR REPLACE FUNCTION {log}() RETURNS trigger LANGUAGE plpgsql\n"
+        "SECURITY DEFINER SET search_path = pg_catalog, pg_temp\n"
+        "SET DateStyle = 'ISO, YMD' SET IntervalStyle = 'iso_8601' SET extra_float_digits = 3\n"
+        f"AS {tag}{body}{tag}",
+        f"REVOKE EXECUTE ON FUNCTION {log}() FROM PUBLIC",
+        *(f"DROP TRIGGER IF EXISTS {name}{suffix} ON {relation}" for suffix in ("", "_truncate") if found.own.modes),
+        f"CREATE TRIGGER {name} AFTER INSERT OR UPDATE OR DELETE ON {relation}\n"
+        f"  FOR EACH ROW {action}({', '.join(map(_dialect.text, key))})",
+        f"CREATE TRIGGER {name}_truncate AFTER TRUNCATE ON {relation}\n  FOR EACH STATEMENT {action}()",
+        f"ALTER TABLE {relation} ENABLE ALWAYS TRIGGER {name}, ENABLE ALWAYS TRIGGER {name}_truncate",
+    ]
+
+
+def take_down(connection: Connection, table: Table) -> list[str]:
+    found = find(connection, table)
+    # The triggers go first, with the table's lock, as a writer takes that before the changelog's.
+    triggers = [f"DROP FUNCTION {found.log}() CASCADE"] if found.body is not None else []
+    return triggers + ([f"DROP TABLE IF EXISTS {found.log}, {found.readers}"] if found.tables else [])
