@@ -175,6 +175,8 @@ def test_each_documented_conflict_is_a_usage_error_that_names_both(pg, duck, fir
         "a table with that key": ("keyed", "key column"),
         "a cursor column that is not loaded": ("keyed", "--cursor", "--cursor", "updated_at", "--columns", "id"),
         "no `--cursor`": ("keyed", "--cursor"),
+        "no `--flag`": ("keyed", "--flag"),
+        "a view": ("seen", "view"),
         "a table with no key": ("keyless", "--key"),
         "a view with no key": ("seen", "--key"),
         "a view, or a source other than PostgreSQL": ("seen", "view"),

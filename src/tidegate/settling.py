@@ -35,7 +35,7 @@ def resolve(source: Source, name: TableName, options: TableOptions, reader: Read
         table.column(typed, "--type:")
 
     warnings = [Notice("table_caveat", caveat) for caveat in table.caveats]
-    key = _key(source, table, options, warnings)
+    key = choose_key(source, table, options, warnings)
     cursor = _cursor(source, table, options, warnings)
     mode = _mode(table, options, key, warnings)
     deletes = _deletes(table, options, key, mode, warnings)
@@ -81,7 +81,7 @@ def _with_sample(source: Source, flow: Flow) -> Flow:
         columns = as_text
 
 
-def _key(source: Source, table: Table, options: TableOptions, warnings: list[Notice]) -> tuple[str, ...]:
+def choose_key(source: Source, table: Table, options: TableOptions, warnings: list[Notice]) -> tuple[str, ...]:
     if options.key:
         return tuple(table.column(name, "key").name for name in options.key)
     key = next(iter(table.keys), ())
@@ -104,8 +104,8 @@ def _mode(table: Table, options: TableOptions, key: tuple[str, ...], warnings: l
     mode = options.mode or "merge"
     if not key and mode in ("scd2", "delete+insert"):
         raise UsageError(f"--mode {mode} needs a --key, and the table has none.", "conflicting_options")
-    if options.cursor and not key and mode == "merge":
-        _refuse_keyless_cursor(table, options)
+    if (options.cursor or options.flag) and not key and mode == "merge":
+        _refuse_keyless(table, options)
         mode = "append"
         warnings.append(
             Notice(
@@ -146,14 +146,15 @@ def _repeats(source: Source, table: Table, key: tuple[str, ...]) -> bool:
         return bool(look.query(f"{look.select(table, '1')} GROUP BY {listed(key)} HAVING count(*) > 1 LIMIT 1"))
 
 
-def _refuse_keyless_cursor(table: Table, options: TableOptions) -> None:
+def _refuse_keyless(table: Table, options: TableOptions) -> None:
+    tracker = "--cursor" if options.cursor else "--flag"
     wanted = "--mode merge" if options.mode else f"--deletes {options.deletes}"
     if options.mode or options.deletes in ("apply", "mark"):
         raise UsageError(
-            f"{wanted} with --cursor needs a --key, and the table has none. Name one, or leave --cursor out.",
+            f"{wanted} with {tracker} needs a --key, and the table has none. Name one, or leave {tracker} out.",
             "conflicting_options",
         )
-    if table.is_view:
+    if table.is_view and options.cursor:
         raise UsageError("A view or --query with --cursor needs a --key, or --mode append.", "conflicting_options")
 
 

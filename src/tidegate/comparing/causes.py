@@ -25,7 +25,7 @@ def explain(
     columns = [
         column.name
         for column in job.layout.sources
-        if any(new[column.name] != old[column.name] for new, old in changed)
+        if column.name != job.flow.options.flag and any(new[column.name] != old[column.name] for new, old in changed)
     ]
     sample = [_key(job, one.source or one.target or {}) for one in differences[:_SAMPLES]]
     cursor, causes = job.kept_cursor, []
@@ -44,6 +44,14 @@ def explain(
             causes.append(Notice("late_row", _lateness(job, cursor, late)))
     elif job.flow.cursor and (report.missing or report.different):
         causes.append(Notice("cursor_skipped", "An update may have skipped the cursor, or a row arrived late."))
+    elif job.flow.options.flag and (report.missing or report.different):
+        causes.append(
+            Notice(
+                "flag_skipped",
+                f'Rows differ though their "{job.flow.options.flag}" is true: a write did not clear it, another target'
+                " uses the same flag, or the target was edited or restored.",
+            )
+        )
     elif report.missing or report.different:
         causes.append(
             Notice("target_edited", "The source has not changed these rows, so the target was likely edited.")

@@ -56,7 +56,8 @@ class Ledger:
         flow, self._names = job.flow, [column.name for column in job.layout.sources]
         slots = {name: f"c{number}" for number, name in enumerate(self._names)}
         self._is_keyed = flow.is_keyed
-        row = f"hash({', '.join(slots.values())})"
+        compared = [slot for name, slot in slots.items() if name != flow.options.flag]
+        row = f"hash({', '.join(compared) or 0})"
         self._key = f"hash({', '.join(slots[name] for name in flow.key)})" if self._is_keyed else row
         table = Table(job.into, tuple(Column(slot, TEXT, "VARCHAR") for slot in slots.values()))
         number = DuckDBDialect("").range_of(

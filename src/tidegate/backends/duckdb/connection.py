@@ -38,11 +38,24 @@ class Connection:
         self._path = path
         self._memory_mb = _MEMORY_MB
         self.shared = False  # the application has the file open too, with settings that are not ours to change
+        self._start(access)
+
+    def _start(self, access: Access) -> None:
         with self.translating():
             self._driver = self._open(access)
         self.execute(
             "SET SESSION TimeZone = 'UTC'; SET SESSION Calendar = 'gregorian'; SET enable_progress_bar = false"
         )
+
+    def allow_writes(self) -> None:
+        """Open the file again if it is read-only. Connections that this process makes later follow suit."""
+        if self.query("SELECT readonly FROM duckdb_databases() WHERE database_name = current_database()")[0][0]:
+            self.close()
+            try:
+                self._start("write")
+            except Error:
+                self._start("read")  # for the tables that need no more
+                raise
 
     def _open(self, access: Access) -> duckdb.DuckDBPyConnection:
         deadline = time.monotonic() + _FILE_WAIT_SECONDS
