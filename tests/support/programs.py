@@ -1,4 +1,4 @@
-"""Find the server programs on this machine, and install PostgreSQL where there is none."""
+"""Find the server programs on this machine, and install those that are missing."""
 
 import asyncio
 import fcntl
@@ -44,26 +44,30 @@ def pgbouncer():
 
 
 def install_postgres():
-    """Install conda-forge's PostgreSQL once, and return the folder of its programs."""
+    return from_conda_forge(CONDA_PACKAGE, "name the folder of its programs in TIDEGATE_TEST_PG_BIN")
+
+
+def from_conda_forge(package, otherwise):
+    """Install a package once, and return the folder of its programs."""
     # Not under the home folder: root's is closed to the account that the server runs as.
-    cache = Path(tempfile.gettempdir()) / f"tidegate-postgres-{os.getuid()}"
+    cache = Path(tempfile.gettempdir()) / f"tidegate-programs-{os.getuid()}"
     cache.mkdir(exist_ok=True)
     if cache.lstat().st_uid != os.getuid():
-        raise MissingProgram(f"{cache} belongs to another user: remove it, or set TIDEGATE_TEST_PG_BIN")
+        raise MissingProgram(f"{cache} belongs to another user: remove it, or {otherwise}")
     cache.chmod(0o755)
-    prefix = cache / CONDA_PACKAGE.replace("=", "-")
+    prefix = cache / package.replace("=", "-")
     finished = prefix / ".finished"
     with (cache / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # parallel test workers all arrive here at once
-        if not (finished.exists() and _is_complete(prefix / "bin")):
+        if not (finished.exists() and (prefix / "bin").is_dir()):
             shutil.rmtree(prefix, ignore_errors=True)
             umask = os.umask(0o022)
             try:
-                asyncio.run(_install(prefix, cache / "packages"))
+                asyncio.run(_install(package, prefix, cache / "packages"))
             except Exception as error:
                 raise MissingProgram(
-                    f"PostgreSQL is not installed, and fetching it from conda-forge failed ({error}). "
-                    "Install it, or name the folder of its programs in TIDEGATE_TEST_PG_BIN."
+                    f"{package} is not installed, and fetching it from conda-forge failed ({error}). "
+                    f"Install it, or {otherwise}."
                 ) from error
             finally:
                 os.umask(umask)
@@ -71,10 +75,10 @@ def install_postgres():
     return prefix / "bin"
 
 
-async def _install(prefix, package_cache):
+async def _install(package, prefix, package_cache):
     import rattler
 
-    records = await rattler.solve(["conda-forge"], [CONDA_PACKAGE], virtual_packages=rattler.VirtualPackage.detect())
+    records = await rattler.solve(["conda-forge"], [package], virtual_packages=rattler.VirtualPackage.detect())
     await rattler.install(records, prefix, cache_dir=package_cache, show_progress=False)
 
 
