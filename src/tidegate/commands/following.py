@@ -125,5 +125,5 @@ class _Rounds:
 def _put_off(turn: _Turn, longest: float, cost: float = 0) -> None:
     """A failure that cost the other tables much time is tried again less often."""
     pause = min(2 ** min(turn.failures, 10), longest)
-    turn.due = time.monotonic() + max(pause, cost * min(turn.failures, 10))
+    turn.due = time.monotonic() + max(pause, cost * min(turn.failures + 1, 10))
     turn.failures += 1

@@ -19,6 +19,7 @@ from tidegate.schema import Table, TableName
 from tidegate.source import Snapshot
 from tidegate.state import State
 
+_MOST_PEEKED = 1 << 30  # bytes of log
 _PEEK_PAUSE = 1.0  # seconds between two looks, where the log cannot be streamed
 _STUCK_PAUSE = 0.1  # a commit that waits for a standby is in the log, and yet no load can see it
 _CONFIRM_AFTER = 2.0  # a follower's slot lags this much, so that `verify` beside it finds what it has yet to apply
@@ -106,7 +107,7 @@ class Journal(Feed):
         if self._stream:
             self._stream.close()
         self._stream, self._pages = None, Pages(start, self._reader.feeds.tables.values())
-        if not self._reader.consumes:
+        if not (self._reader.consumes and self._is_worth_streaming()):
             return
         try:
             connection = Connection(self._url, self._timeout, replication="database")
@@ -121,6 +122,10 @@ class Journal(Feed):
         else:  # the server would start at the slot's own position without a word; now nobody else can move that
             slot = slots.find(self._connection(), self._name)
             self._pages.forget(slot.confirmed if slot else start)
+
+    def _is_worth_streaming(self) -> bool:
+        """A peek costs the server a third as much, but it decodes anew each time, and into a temporary file."""
+        return self._reader.follows or moments.flushed(self._connection()) - self._confirmed > _MOST_PEEKED
 
     def _receive(self, is_enough: Callable[[Pages], bool], until: int | None, patience: float = 0.01) -> None:
         pages, stream = self._pages, self._stream

@@ -55,11 +55,14 @@ class Stream:
             if volume > BATCH_BYTES:
                 return messages
             size, data = take(1)
+            if size == 0:  # libpq reads only some 16 kB at a time
+                self._channel.consume_input()
+                size, data = take(1)
         if size < 0:
             copy.results(self.connection)
             raise Transient("The source ended the stream of its log, as it does to shut down.", "connection_lost")
         if len(messages) > 8:
-            time.sleep(0.001)  # waking for every message that the server sends slows both ends
+            time.sleep(0.003)  # waking for every message that the server sends slows both ends
         return messages
 
     def _report(self, flushed: int) -> None:
