@@ -72,6 +72,32 @@ def test_a_killed_load_moves_schema_rows_and_position_together(loaders, orders, 
         assert_converges(orders, target, OPTIONS, (3, 2, 1), saves=2)
 
 
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize(("turn", "track"), list(enumerate(["log", "changelog", "flag"])))
+def test_the_source_keeps_its_changes_until_the_target_has_them(request, loaders, orders, turn, track, step):
+    target = request.getfixturevalue(["pg_target", "duck", "lite"][(turn + STEPS.index(step)) % 3])
+    options = {"tables": ["orders"], "track": track}
+    orders.run("ALTER TABLE orders ADD synced boolean")
+    if track == "flag":
+        options |= {"flag": "synced", "deletes": "apply", "exclude": ["synced"]}
+    else:
+        tidegate.prepare(orders.url, apply=True, **options)
+    crash(loaders, step, orders, target, options)
+    assert changes(sync(orders, target, **options)) == (0 if step == "committed" else 300, 0, 0)
+    before = read_copy(target, "orders")
+    orders.run("""INSERT INTO orders (amount) VALUES (1), (2), (3); DELETE FROM orders WHERE id = 9;
+                  UPDATE orders SET status = 'returned', synced = false WHERE id IN (7, 8)""")
+
+    crash(loaders, step, orders, target, options)
+
+    assert (read_copy(target, "orders") == before) == (step != "committed")
+    assert changes(sync(orders, target, **options)) == ((0, 0, 0) if step == "committed" else (3, 2, 1))
+    rows = "SELECT id, status FROM orders ORDER BY id"
+    assert target.rows(rows) == orders.rows(rows)
+    assert orders.count("pg_replication_slots", "database = current_database()") == (track == "log")
+    assert orders.count("orders", "synced") == (302 if track == "flag" else 0)
+
+
 @pytest.mark.parametrize("step", ["altered", "saved"])
 def test_a_killed_replace_keeps_the_old_rows(loaders, orders, target, step):
     options = {"tables": ["orders"], "mode": "replace"}

@@ -74,6 +74,20 @@ def test_damage_to_the_copy_is_reported(loaders, pg, lite, scenario, damage, kin
     assert kind in {violation.kind for violation in trial.violations}
 
 
+def test_a_state_missing_from_a_history_is_reported(loaders, pg, lite):
+    trial = Trial(loaders, pg, lite, SCENARIOS["log-history"])
+    trial.run()
+    for amount in (1, 2):
+        pg.run(f"UPDATE items SET amount = 0 WHERE id = 5; UPDATE items SET amount = {amount} WHERE id = 5")
+    trial.run()
+    assert trial.violations == []
+
+    lite.run("DELETE FROM items WHERE id = 5 AND amount = 1")
+    trial.run()
+
+    assert "lost" in {violation.kind for violation in trial.violations}
+
+
 def test_rows_that_move_without_their_position_are_reported(loaders, pg, lite):
     trial = Trial(loaders, pg, lite, SCENARIOS["xmin"])
     trial.run()

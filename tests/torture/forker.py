@@ -5,6 +5,7 @@ process imports everything once, and opens no database, so that a fork inherits 
 """
 
 import importlib
+import itertools
 import json
 import logging
 import os
@@ -19,7 +20,12 @@ from dataclasses import replace
 import tidegate
 from tidegate import failpoints
 from tidegate.backends.postgres.database import Postgres
+from tidegate.backends.postgres.log import journal
+from tidegate.commands import following
+from tidegate.progress import Progress
 from tidegate.source import OpenTransactions
+
+ROUNDS = 3  # after which a loader that follows is stopped
 
 
 def overlook_open_transactions():
@@ -53,14 +59,22 @@ def load(request, pipe):
         if "Trying again" in record.getMessage():
             tell(retried=True)
 
-    failpoints.reach = reach
+    rounds = itertools.count(1)
+
+    def count(self, result):
+        if next(rounds) == ROUNDS:
+            raise KeyboardInterrupt
+
+    failpoints.reach, Progress.round, following._FILE_PAUSE = reach, count, 0
+    if request["number"] % 2:  # so small a log would never be streamed
+        journal._MOST_PEEKED = -1
     logging.getLogger("tidegate").addFilter(notice)
     os.environ["TIDEGATE_FAILPOINT"] = request["failpoint"]
     try:
         for name in request["sabotage"]:
             SABOTAGE[name]()
-        tidegate.sync(request["source"], request["target"], **request["options"])
-        tell(ending="ok", error=None)
+        result = tidegate.sync(request["source"], request["target"], **request["options"])
+        tell(ending=result.status, error=result.error and f"{result.error_code}: {result.error}"[:2000])
     except tidegate.Error as error:
         tell(ending="failed", error=f"{error.code}: {error}"[:2000])
     except BaseException:
@@ -109,8 +123,8 @@ def main():
     for name in ("duckdb", "pyarrow.compute", "pyarrow.csv", "pyarrow.dataset"):
         importlib.import_module(name)
     print("ready", flush=True)
-    for line in sys.stdin:
-        print(json.dumps(supervise(json.loads(line))), flush=True)
+    for number, line in enumerate(sys.stdin):
+        print(json.dumps(supervise(json.loads(line) | {"number": number})), flush=True)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,11 @@ So the ledger holds just what was committed, even where a writer never learnt th
 
 from collections import defaultdict
 from dataclasses import dataclass
+from datetime import datetime
+from itertools import pairwise
+
+import tidegate
+from tests.support.waiting import wait_for
 
 TABLE = "items"
 COLUMNS = ("id", "n", "version", "updated_at", "amount", "note")
@@ -22,7 +27,7 @@ CREATE TABLE items (
 );
 CREATE INDEX ON items (updated_at);
 CREATE INDEX ON items (version);
-CREATE TABLE ledger (id bigint, n integer, image jsonb);
+CREATE TABLE ledger (id bigint, n integer, image jsonb, writer xid8 DEFAULT pg_current_xact_id());
 
 CREATE FUNCTION note_change() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
@@ -34,7 +39,7 @@ BEGIN
         NEW.version = nextval('items_version_seq');
         NEW.updated_at = now();
     END IF;
-    INSERT INTO ledger VALUES (NEW.id, NEW.n, to_jsonb(NEW) - 'updated_at');
+    INSERT INTO ledger VALUES (NEW.id, NEW.n, to_jsonb(NEW) - 'updated_at' - 'synced');
     RETURN NEW;
 END $$;
 CREATE TRIGGER note_change BEFORE INSERT OR UPDATE OR DELETE ON items FOR EACH ROW EXECUTE FUNCTION note_change();
@@ -42,6 +47,17 @@ CREATE TRIGGER note_change BEFORE INSERT OR UPDATE OR DELETE ON items FOR EACH R
 INSERT INTO items (amount, note, updated_at)
 SELECT i, 'first', now() - (301 - i) * interval '1 second' FROM generate_series(1, 300) AS i;
 """
+# Setting the flag is no change of the row, and every change clears it.
+FLAGGING = """
+ALTER TABLE items ADD synced boolean;
+DROP TRIGGER note_change ON items;
+CREATE TRIGGER note_change BEFORE INSERT OR DELETE ON items FOR EACH ROW EXECUTE FUNCTION note_change();
+CREATE TRIGGER note_update BEFORE UPDATE ON items FOR EACH ROW WHEN (NEW.synced IS NOT TRUE)
+EXECUTE FUNCTION note_change();
+CREATE FUNCTION clear_flag() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN NEW.synced = false; RETURN NEW; END';
+CREATE TRIGGER clear_flag BEFORE UPDATE ON items FOR EACH ROW WHEN (OLD.synced) EXECUTE FUNCTION clear_flag();
+"""
+SLOTS = "pg_replication_slots WHERE database = current_database()"
 
 
 @dataclass(frozen=True)
@@ -59,6 +75,7 @@ class Moment:
 
     counters: dict[int, int]
     added: tuple[str, ...]
+    alterations: int
 
 
 class Oracle:
@@ -67,26 +84,42 @@ class Oracle:
     def __init__(self, source, scenario):
         self.source, self.scenario = source, scenario
         self.added = {}  # for each added column, what the rows that were there got
-        self.changes = 0
+        self.changes = self.alterations = 0
         self._versions = defaultdict(dict)  # id, then counter, to the row as text; None for a delete
         self._counters = {}
-        source.run(SCHEMA)
+        self._writers = {}  # (id, counter) to the transaction that made the change
+        # A log owes every state past these counters, unless the table was altered since the last load began.
+        self._owed_after, self._last_load = {}, None
+        wait_for(lambda: not source.count(f"(SELECT FROM {SLOTS} AND active) AS held"), "the slot to be let go")
+        source.run(f"SELECT pg_drop_replication_slot(slot_name) FROM {SLOTS}")
+        source.run(SCHEMA + FLAGGING * (scenario.track == "flag"))
+        if scenario.track in ("log", "changelog"):
+            tidegate.prepare(source.url, tables=[TABLE], track=scenario.track, apply=True)
+
+    def slots(self):
+        return self.source.value(f"SELECT count(confirmed_flush_lsn) FROM {SLOTS}")
 
     def now(self):
-        for id, n, image in self.source.rows("DELETE FROM ledger RETURNING id, n, image"):
+        for id, n, image, writer in self.source.rows("DELETE FROM ledger RETURNING id, n, image, writer"):
+            self._writers[id, n] = writer
             self._versions[id][n] = image and {name: _text(value) for name, value in image.items()}
             self._counters[id] = max(n, self._counters.get(id, 0))
             self.changes += 1
-        return Moment(dict(self._counters), tuple(self.added))
+        return Moment(dict(self._counters), tuple(self.added), self.alterations)
 
     def judge(self, began, ended, before, after):
         """What is wrong with a run that started at the moment `began`, and turned the copy `before` into `after`."""
         if after.strays:
             yield Violation("stray", f"tables were left behind: {after.strays}")
+        if self.scenario.track == "log" and self.slots() > 1:
+            yield Violation("stray", "the source has a second slot")
         if after.saves != after.recorded:
             yield Violation("torn", f"{after.saves} positions were saved, but {after.recorded} runs recorded")
         if after.saves > before.saves:
-            self.now()
+            now = self.now()
+            if self._last_load is None or self._last_load.alterations != now.alterations:
+                self._owed_after = now.counters
+            self._last_load = began
             for name in {*COLUMNS, *began.added} - set(after.columns):
                 yield Violation("lost", f"the column {name} is missing")
             yield from self._judge_rows(began, _by_id(before), _by_id(after))
@@ -98,7 +131,8 @@ class Oracle:
     def _judge_rows(self, began, before, after):
         for id in sorted(began.counters.keys() | before.keys() | after.keys()):
             rows, earlier, versions = after.get(id, []), before.get(id, []), self._versions.get(id, {})
-            for kind in self._faults(began.counters.get(id, 0), earlier, rows, versions):
+            due = began.counters.get(id, 0)
+            for kind in (*self._faults(due, earlier, rows, versions), *self._faults_of_states(id, due, rows)):
                 history = {n: "live" if image else "deleted" for n, image in sorted(versions.items())[-6:]}
                 yield Violation(
                     kind,
@@ -108,7 +142,7 @@ class Oracle:
 
     def _faults(self, due, earlier, rows, versions):
         """For one id, whose counter stood at `due` when the run began."""
-        appends, deletes = self.scenario.appends, self.scenario.deletes
+        appends, deletes = self.scenario.keeps_versions, self.scenario.deletes
         counters, earlier_counters = ([int(row["n"]) for row in some] for some in (rows, earlier))
         if len(rows) > (len(set(counters)) if appends else 1):
             yield "doubled"
@@ -119,11 +153,30 @@ class Oracle:
         if (appends and not set(earlier_counters) <= set(counters)) or (deletes != "apply" and earlier and not rows):
             yield "not kept"
         may_be_gone = not due or any(image is None for n, image in versions.items() if n >= due)
-        if not rows or rows[-1].get("_deleted_at"):
+        if not rows or rows[-1].get("_deleted_at") or rows[-1].get("valid_to"):
             if not may_be_gone:
                 yield "lost"
         elif counters[-1] < due and not (deletes == "ignore" and may_be_gone):
             yield "lost"
+
+    def _faults_of_states(self, id, due, rows):
+        """What a transaction overwrote itself was never committed. A history from the log has all else."""
+        versions, loaded = self._versions.get(id, {}), {int(row["n"]) for row in rows}
+        committed = {n for n in versions if versions[n] and self._writers[id, n] != self._writers.get((id, n + 1))}
+        if loaded & versions.keys() - committed:
+            yield "wrong"
+        if self.scenario.track == "log" and self.scenario.keeps_versions:
+            owed = range(self._owed_after.get(id, 0) + 1, max([due, *loaded]) + 1)
+            if committed.intersection(owed) - loaded:
+                yield "lost"
+        if self.scenario.options.get("mode") == "scd2":
+            spans = [
+                [row[end] and datetime.fromisoformat(row[end]) for end in ("valid_from", "valid_to")] for row in rows
+            ]
+            if any(end and end <= start for start, end in spans) or any(
+                end is None or end > start for (_, end), (start, _) in pairwise(spans)
+            ):
+                yield "overlap"
 
     def _is_true(self, row, versions):
         """Whether the source ever committed this row."""

@@ -192,6 +192,8 @@ class _Episode:
                 proxy = stack.enter_context(Proxy(self._rig.servers[end]))
                 proxy.cut_after(self._random.randint(1, 25_000))
                 routes[end] = proxy.route(getattr(trial, end))
+            if trial.scenario.track == "log" and not trial.oracle.slots():
+                stack.enter_context(self._writers.hurried())
             self._writers.next_run()
             trial.start(kill=kill, **routes)
             if action not in (None, "cut"):
@@ -218,6 +220,7 @@ class _Episode:
             self._rig.servers[end].restart(action.split()[0])
             return
         writers, oracle, source = self._writers, self._trial.oracle, self._trial.source
+        oracle.alterations += 1
         with writers.hurried():
             if action == "added column":
                 name, default = f"added_{len(oracle.added)}", self._random.choice([None, 7, 42])

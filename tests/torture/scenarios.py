@@ -12,16 +12,22 @@ class Scenario:
     updates: bool = True  # whether writers may use an id again, which a cursor on the id cannot see
 
     @property
-    def appends(self):
-        return self.options.get("mode") == "append"
+    def track(self):
+        return self.options.get("track")
+
+    @property
+    def keeps_versions(self):
+        return self.options.get("mode") in ("append", "scd2")
 
     @property
     def deletes(self):
-        return self.options.get("deletes", "ignore" if self.appends or "cursor" in self.options else "apply")
+        is_blind = self.options.get("mode") == "append" or {"cursor", "flag"} & self.options.keys()
+        return self.options.get("deletes", "ignore" if is_blind else "apply")
 
 
 # With no look-back, only the list of open transactions stands between a slow writer and a lost row.
 STAMP = {"cursor": "updated_at", "lookback": "0s"}
+FLAG = {"track": "flag", "flag": "synced"}
 
 SCENARIOS = {
     scenario.name: scenario
@@ -41,5 +47,14 @@ SCENARIOS = {
         Scenario("full", {"track": "full"}),
         Scenario("groups", STAMP | {"mode": "delete+insert", "deletes": "apply"}),
         Scenario("replace", {"mode": "replace"}),
+        Scenario("log", {"track": "log"}),
+        Scenario("log-mark", {"track": "log", "deletes": "mark"}),
+        Scenario("log-append", {"track": "log", "mode": "append"}),
+        Scenario("log-history", {"track": "log", "mode": "scd2"}),
+        Scenario("log-follow", {"track": "log", "mode": "append", "follow": True, "every": "0.1s"}),
+        Scenario("changelog", {"track": "changelog"}),
+        Scenario("changelog-mark", {"track": "changelog", "deletes": "mark"}),
+        Scenario("flag", FLAG),
+        Scenario("flag-apply", FLAG | {"deletes": "apply"}),
     )
 }

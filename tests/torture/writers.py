@@ -20,7 +20,7 @@ class Writers:
     def __init__(self, source, scenario, seed):
         self.source, self.scenario, self.seed = source, scenario, seed
         self.largest_amount, self.longest_note = 2**31 - 1, 8
-        self._runs, self._hurried, self._stopping = 0, False, False
+        self._runs, self._hurried, self._stopping = 0, 0, False
         self._changed = threading.Condition()
 
     def __enter__(self):
@@ -39,12 +39,12 @@ class Writers:
 
     @contextmanager
     def hurried(self):
-        """Keep no transaction open, so that an ALTER can have its lock."""
-        self._announce(_hurried=True)
+        """Keep no transaction open, so that an ALTER can have its lock, or a slot can be made."""
+        self._announce(_hurried=self._hurried + 1)
         try:
             yield
         finally:
-            self._announce(_hurried=False)
+            self._announce(_hurried=self._hurried - 1)
 
     def linger(self, runs):
         with self._changed:
