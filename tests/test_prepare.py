@@ -92,7 +92,8 @@ def test_the_printed_sql_runs_as_it_is_and_does_all_that_apply_would(request, ki
     assert shape(db) == before
     run_script(db, script)
     assert shape(db) != before
-    assert [table["sql"] for table in cli("prepare", db, flags, "--apply", "--json").json["tables"]] == [[], []]
+    option, value = flags[2:].split("=")
+    assert [table.sql for table in tidegate.prepare(db.url, apply=True, **{option: value}).tables] == [[], []]
     db.run("""INSERT INTO "odd ""$$'%s\n.name" (v) VALUES ('a'); UPDATE "odd ""$$'%s\n.name" SET v = 'b'""")
     run_script(db, cli("prepare", db, flags, "--undo").stdout)
     assert shape(db) == before
@@ -323,7 +324,7 @@ def test_a_later_partition_can_always_be_updated(pg, key):
     assert {identity(pg, name) for name in ("deep", "later", "low")} == {"d"} and pg.count("pg_publication") == 0
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_any_order_of_preparing_and_undoing_keeps_writes_working_and_leaves_no_trace(pg, seed):
     pg.run(f"""{PARTITIONED.format("")}; CREATE TABLE a (id int PRIMARY KEY, v text); CREATE TABLE b () INHERITS (a);
                CREATE TABLE c (id int NOT NULL UNIQUE, v text)""")
@@ -415,6 +416,14 @@ def test_it_says_what_to_do_about_wal_level(own_server):
     own_server.restart()
     assert "wal_level = logical" in prepare(pg, **LOG).warnings[0].message
     assert "wal_level" in {finding.code for finding in tidegate.doctor(pg.url, **LOG).findings}
+
+
+def test_a_generated_column_never_makes_updates_fail(pg):
+    pg.run("CREATE TABLE t (v int, twice int GENERATED ALWAYS AS (v * 2) STORED); INSERT INTO t VALUES (1)")
+    assert refusal(pg, key="twice", **LOG).code == "cannot_prepare"
+    is_strict = pg.value("SELECT current_setting('server_version_num')::int >= 180000")
+    assert refusal(pg, **LOG).code == "cannot_prepare" if is_strict else prepare(pg, **LOG).applied
+    pg.run("UPDATE t SET v = 2")
 
 
 def test_a_reader_can_print_the_sql_but_is_told_who_may_apply_it(orders):

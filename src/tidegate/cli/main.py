@@ -44,6 +44,8 @@ class _Rounds(Progress):
             for table in result.tables
         ]
         output.print_problems(replace(result, tables=news))
+        sound = {table.table for table in result.tables if table.status == "ok"}
+        self._said = {said for said in self._said if said[0] not in sound}  # so one that comes back is news again
         self._said |= {(table.table, one.code) for table in result.tables for one in table.warnings}
 
 

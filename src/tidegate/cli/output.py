@@ -91,6 +91,8 @@ def _print_findings(result: Examination) -> None:
     for subject, finding in sorted(found, key=lambda entry: entry[1].level != "risk"):
         print(printable(f"{finding.level}: {subject}: {finding.message}"))
         print(printable(f"  fix: {finding.fix}"))
+    if all(table.error for table in result.tables):
+        return
     risks = sum(finding.level == "risk" for _, finding in found)
     counts = (
         (sum(not table.error for table in result.tables), "table"),
