@@ -23,6 +23,7 @@ class Passage:
     events: Events | None = None
     keys: Callable[[], Batches] | None = None  # of every event, old and new, whatever `where` says
     doubt: str | None = None  # why the events' values do not suffice, though their keys do
+    defers_key: bool = False  # so that two rows may share one within a transaction
     truncated: bool = False
     attached: Filter = NOTHING  # rows that joined the table with no event, as in a new partition
     lost_rows: bool = False  # some left it with no event

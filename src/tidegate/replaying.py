@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import closing
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tidegate import transfer
+from tidegate import failpoints, transfer
 from tidegate.changes import DELETE, MOVED, TRUNCATE, UPSERT, Batches, Events
 from tidegate.job import Job
+from tidegate.layout import Layout
 from tidegate.modes.landing import COMMIT, ORDER, TIME, Staged
 from tidegate.spools import Kept, Spool
+from tidegate.streams import unless_empty
 from tidegate.target import Transaction
 from tidegate.unchanged import filled
 
 
 def stage_events(events: Events, target: Transaction, job: Job, advance: transfer.Advance) -> Staged:
     flow, reads = job.flow, job.layout.reads
-    numbers = (ORDER, COMMIT, TIME) if flow.keeps_states else (ORDER,)
+    numbers = (ORDER, COMMIT, TIME) if flow.keeps_states or job.deletes != "apply" else (ORDER,)
     whole = job.layout.carrying(numbers, target.dialect)
     keys = job.layout.only(flow.key).carrying(numbers, target.dialect) if flow.key else whole
     places = [[column.name for column in reads].index(column.name) for column in keys.reads]
@@ -40,7 +43,7 @@ def stage_events(events: Events, target: Transaction, job: Job, advance: transfe
                 )
                 rows, passed = rows.replace_schema_metadata(batch.schema.metadata), passed + len(batch)
                 is_written = pc.is_in(kinds, pa.array([UPSERT, MOVED]))
-                if is_written.true_count < len(batch) and job.deletes != "ignore":
+                if is_written.true_count < len(batch):
                     gone = rows.select([*places, *range(len(reads), rows.num_columns)]).filter(pc.equal(kinds, DELETE))
                     deletes.extend([spool.keep(gone)] if len(gone) else [])
                     truncates.extend(
@@ -49,6 +52,28 @@ def stage_events(events: Events, target: Transaction, job: Job, advance: transfe
                 if is_written.true_count:
                     yield rows if is_written.true_count == len(batch) else rows.filter(is_written)
 
-    upserts, count = transfer.stage(whole.shaped(written), whole, target, advance)
-    gone = keys.shaped(lambda: (kept() for kept in deletes))
-    return Staged(upserts, transfer.stage(gone, keys, target, advance)[0] if deletes else None, tuple(truncates), count)
+    upserts, count = _stage(written, whole, target, advance)
+    removed = _stage(lambda: (kept() for kept in deletes), keys, target, advance)[0] if deletes else None
+    return Staged(upserts, removed, tuple(truncates), count)
+
+
+def _stage(
+    batches: Callable[[], Batches], layout: Layout, target: Transaction, advance: transfer.Advance
+) -> tuple[str, int]:
+    """A column of the source's own type takes any value, even one that a check would turn the column into text for."""
+    if not layout.is_native:
+        return transfer.stage(layout.shaped(batches), layout, target, advance)
+    relation, sizes = target.temporary(f"({target.definitions(layout.staged)})"), []
+
+    def counted() -> Batches:
+        with closing(batches()) as given:
+            for batch in given:
+                yield batch
+                sizes.append(len(batch))
+                advance(len(batch))
+                failpoints.reach("first_rows_sent")
+
+    with closing(counted()) as all_batches:
+        if some := unless_empty(all_batches):
+            target.write(relation, layout.staged, some)
+    return relation, sum(sizes)

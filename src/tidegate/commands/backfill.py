@@ -8,6 +8,7 @@ from functools import partial
 from tidegate import trackers
 from tidegate.call import Call
 from tidegate.changes import Changes
+from tidegate.commands.catching_up import require_same_reading
 from tidegate.commands.loaded import (
     kept_position,
     pick_loaded,
@@ -60,6 +61,7 @@ def _load(
     def find(source: Source, target: Snapshot, job: Job) -> Read:
         require_in_step(job)
         require_same_transform(job)
+        require_same_reading(job)
         # Without the range's columns, the target cannot tell which of its rows are in it.
         within = changes.rows if all(map(job.keeps, _columns(span, job.flow))) else NOTHING
         logged = trackers.mark(source, job) if trackers.is_sequential(job.flow.track) else lambda snapshot: None

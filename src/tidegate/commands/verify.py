@@ -8,6 +8,7 @@ from functools import partial
 from tidegate import trackers
 from tidegate.call import Call
 from tidegate.changes import Changes
+from tidegate.commands.catching_up import require_same_reading
 from tidegate.commands.loaded import (
     kept_position,
     pick_loaded,
@@ -19,7 +20,7 @@ from tidegate.commands.loaded import (
 from tidegate.commands.loading import Request, load_group, state_schema
 from tidegate.commands.outcome import Outcome, carrying_a_result, conclude, failed
 from tidegate.comparing import compare
-from tidegate.errors import Error, LoadError
+from tidegate.errors import Error, LoadError, Refusal
 from tidegate.filters import EVERYTHING, NOTHING
 from tidegate.job import Job, begin
 from tidegate.options import VerifyOptions
@@ -57,6 +58,16 @@ def _upcoming(source: Source, job: Job) -> Read:
     return trackers.mark(source, replace(job, restart=None))
 
 
+def _unless_copied(source: Source, job: Job) -> Read:
+    """A copy of a target can be compared too. No sync would bring it anything, so no row is pending."""
+    try:
+        return _upcoming(source, job)
+    except Refusal as refusal:
+        if refusal.code != "copied_target":
+            raise
+        return lambda snapshot: Changes(NOTHING, "the target is a copy")
+
+
 def _check(runner: Runner, progress: Progress, link: Link, request: Request) -> Outcome[TableVerification]:
     name = request.into.shown(runner.link.target.default_schema)
 
@@ -68,7 +79,7 @@ def _check(runner: Runner, progress: Progress, link: Link, request: Request) -> 
             job = begin(kept, flow, request.into, StateStore(kept, state_schema(runner, target)).read(request.into), {})
             require_in_step(job)
             assert job.existing
-            read = _upcoming(source, job)
+            read = _unless_copied(source, job)
             with (
                 source.snapshot([flow.table]) as snapshot,
                 progress.table(name, lambda: snapshot.estimate(flow.table)) as advance,
@@ -95,6 +106,7 @@ def _repair(runner: Runner, progress: Progress, link: Link, request: Request) ->
     def find(source: Source, target: Snapshot, job: Job) -> Read:
         require_in_step(job)
         require_same_transform(job)
+        require_same_reading(job)
         read = _upcoming(source, job)
 
         def mend(snapshot: Snapshot) -> Changes:

@@ -58,8 +58,22 @@ class Append:
             " WHERE g.copies > coalesce(c.copies, 0)"
         )
         deleted = self._keep_only(spare, "1 = 1")
-        source = f"({self._numbered(added, columns)}) AS s LEFT JOIN {gone} AS g ON g.{_ID} = s.{_ID}"
-        return Counts(inserted=landing.insert(source, f"s.{_COPY} > coalesce(g.copies, 0)"), deleted=deleted)
+        return Counts(inserted=self.fill(self._less(added, gone, columns)), deleted=deleted)
+
+    def net(self, added: str, removed: str | None, *within: Column) -> str:
+        """A stage of the added rows that no removed one cancels which is equal, in the columns `within` too."""
+        columns = (*self._landing.columns, *within)
+        if removed is None:
+            return added
+        return self._target.temporary(
+            f"AS SELECT * FROM {self._less(added, self._tally(removed, columns), columns)} AS s"
+        )
+
+    def _less(self, stage: str, tally: str, columns: Sequence[Column]) -> str:
+        return (
+            f"(SELECT {listed((column.name for column in columns), 's')} FROM ({self._numbered(stage, columns)}) AS s"
+            f" LEFT JOIN {tally} AS g ON g.{_ID} = s.{_ID} WHERE s.{_COPY} > coalesce(g.copies, 0))"
+        )
 
     def _remove_spare(self, stage: str, covered: str) -> int:
         landing = self._landing

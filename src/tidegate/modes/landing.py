@@ -21,7 +21,7 @@ ORDER, COMMIT, TIME = "_tidegate_order", "_tidegate_commit", "_tidegate_time"
 
 @dataclass(frozen=True)
 class Staged:
-    """Events in temporary tables. Each has its `ORDER`; where the mode keeps states, its `COMMIT` and `TIME` too."""
+    """Events in temporary tables. Each has its `ORDER`; where past states are kept, its `COMMIT` and `TIME` too."""
 
     upserts: str
     deletes: str | None  # only the key, if there is one

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from tidegate.changes import Counts
 from tidegate.dialect import listed
 from tidegate.filters import EVERYTHING, NOTHING, Raw
@@ -9,25 +11,44 @@ from tidegate.modes import mode_for
 from tidegate.modes.append import Append
 from tidegate.modes.landing import COMMIT, ORDER, Landing, Staged
 from tidegate.modes.timeline import Timeline
+from tidegate.schema import BIGINT
 
 
 def replay(landing: Landing, staged: Staged) -> Counts:
-    flow, target = landing.flow, landing.target
+    flow, deletes = landing.flow, "ignore" if landing.flow.mode == "append" else landing.job.deletes
+    if deletes != "apply":  # the target keeps deleted rows, but not those that nobody could ever see
+        for order, commit, _ in staged.truncates:
+            _drop(landing, staged, f"{COMMIT} = {commit} AND {ORDER} < {order}")
+        if flow.key and (staged.deletes or flow.mode == "append"):
+            _drop_superseded(landing, staged.tables, [staged.upserts], (COMMIT,))
+    elif staged.truncates and flow.mode != "scd2":
+        _drop(landing, staged, f"{ORDER} < {staged.truncates[-1][0]}")
+    if not flow.key:
+        return _whole_rows(landing, staged, deletes)
+    if deletes == "ignore":
+        staged = replace(staged, deletes=None, truncates=())
     if flow.mode == "scd2":
         return Timeline(landing).replay(staged)
-    for stage in staged.tables if staged.truncates else ():
-        target.execute(f"DELETE FROM {stage} WHERE {ORDER} < {staged.truncates[-1][0]}")
-    if flow.key and flow.mode != "append":
-        return _last_states(landing, staged)
-    if flow.key_is_unique and flow.key:
-        _drop_superseded(landing, [staged.upserts], [staged.upserts], (COMMIT,))
-        return Append(landing).add_versions(staged.upserts)
-    cleared = target.execute(f"DELETE FROM {landing.relation}") if staged.truncates else 0
-    return Counts(deleted=cleared) + Append(landing).balance(staged.upserts, staged.deletes)
+    return Append(landing).add_versions(staged.upserts) if flow.mode == "append" else _last_states(landing, staged)
+
+
+def _whole_rows(landing: Landing, staged: Staged, deletes: str) -> Counts:
+    mode = Append(landing)
+    if deletes == "ignore":
+        commit = landing.target.dialect.column(COMMIT, BIGINT)
+        return Counts(inserted=mode.fill(mode.net(staged.upserts, staged.deletes, commit)))
+    if not staged.truncates:
+        return mode.balance(staged.upserts, staged.deletes)
+    rows = mode.net(staged.upserts, staged.deletes)
+    return mode.upsert(rows, EVERYTHING) + Counts(deleted=mode.remove_absent(rows, EVERYTHING))
 
 
 def _last_states(landing: Landing, staged: Staged) -> Counts:
     mode, key = mode_for(landing), landing.flow.key
+
+    def keys(condition: str) -> str:
+        return landing.target.temporary(f"AS SELECT {listed(key)} FROM {staged.upserts} WHERE {condition}")
+
     if landing.job.deletes == "mark" and staged.deletes:  # a marked row shows the last values that it had
         _drop_superseded(landing, staged.tables, [staged.deletes])
         _drop_superseded(landing, [staged.upserts], [staged.upserts])
@@ -35,11 +56,15 @@ def _last_states(landing: Landing, staged: Staged) -> Counts:
         _drop_superseded(landing, staged.tables, staged.tables)
     counts = mode.upsert(staged.upserts, NOTHING) if staged.written else Counts()
     if staged.truncates:
-        counts += Counts(deleted=mode.remove_absent(staged.upserts, EVERYTHING))
+        counts += Counts(deleted=mode.remove_absent(keys(f"{ORDER} > {staged.truncates[-1][0]}"), EVERYTHING))
     if staged.deletes:
-        nothing = landing.target.temporary(f"AS SELECT {listed(key)} FROM {staged.deletes} WHERE 1 = 0")
-        counts += Counts(deleted=mode.remove_absent(nothing, Raw(landing.among(staged.deletes, key))))
+        counts += Counts(deleted=mode.remove_absent(keys("1 = 0"), Raw(landing.among(staged.deletes, key))))
     return counts
+
+
+def _drop(landing: Landing, staged: Staged, condition: str) -> None:
+    for stage in staged.tables:
+        landing.target.execute(f"DELETE FROM {stage} WHERE {condition}")
 
 
 def _drop_superseded(landing: Landing, among: list[str], stages: list[str], within: tuple[str, ...] = ()) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
 
-from tidegate.changes import Changes, Rows
+from tidegate.changes import DELETE, Changes, Events, Rows
 from tidegate.errors import Refusal, UsageError
 from tidegate.filters import EVERYTHING, NOTHING, Filter, any_of
 from tidegate.flow import Flow
@@ -23,6 +23,7 @@ from tidegate.state import State
 
 IS_SEQUENTIAL = True
 _MOST_KEYS = 200_000  # named in one query; with more, the table is read whole
+_NOT_UNIQUE = "the source does not see to it that the key is unique"
 
 
 def _log(source: Source) -> Log:
@@ -73,7 +74,8 @@ def mark(source: Source, job: Job) -> Callable[[Snapshot], Changes]:
         )
     # Before a full read, the events matter only to a history, which wants the states in between.
     is_stale = any(column.stale for column in (*job.layout.inputs, *job.layout.columns))
-    is_needed = not job.restart or (flow.keeps_states and not (job.is_empty or job.clears or is_stale))
+    starts_over = job.is_empty or job.clears or (flow.mode == "append" and flow.options.full_refresh)
+    is_needed = not job.restart or (flow.keeps_states and not (starts_over or is_stale))
     since = job.position if is_own and is_needed and job.position else None
     take = log.mark(flow, job.layout.reads, since)
 
@@ -96,15 +98,17 @@ def _changes(log: Log, job: Job, passage: Passage) -> Changes:
     )
     if events is None:
         return changes
-    doubt = passage.doubt or _doubt(job, events.unchanged)
+    doubt = passage.doubt or _shared_keys(job, passage, events) or _left_out(job, passage, events.unchanged)
     is_widened = any(change.change == "added" for change in job.layout.changes)
     changes = replace(changes, events=None if doubt else events)
-    if not doubt and not is_widened:
+    if not doubt and not is_widened and (flow.key_is_unique or not flow.key):
         return changes
-    # Under a new column, the rows that were written are named too, so that only a default costs a full read.
+    # Under a new column, the rows that were written are named too, so that only a default costs a full read. So they
+    # are under a key that nothing enforces, to find out whether rows share one.
     rows, keys = _written(log, flow, passage), passage.keys
     if rows == EVERYTHING or keys is None:
-        changes = replace(changes, rows=EVERYTHING, gap=True, reason=doubt or "a column was added")
+        why = "a column was added" if is_widened else _NOT_UNIQUE
+        changes = replace(changes, rows=EVERYTHING, gap=True, reason=doubt or why)
     else:
         changes = replace(changes, rows=any_of(rows, passage.attached), touched=lambda key: Rows(tuple(key), keys))
     if doubt and flow.keeps_states:
@@ -113,15 +117,40 @@ def _changes(log: Log, job: Job, passage: Passage) -> Changes:
     return changes if flow.keeps_states else replace(changes, events=None)
 
 
-def _doubt(job: Job, unchanged: frozenset[str]) -> str | None:
+def _shared_keys(job: Job, passage: Passage, events: Events) -> str | None:
+    """Where two rows may have had one key, its last event need not be about the row that kept it."""
     flow = job.flow
-    if flow.key and not flow.key_is_unique and not flow.keeps_states:
-        return "the source does not see to it that the key is unique"
-    # The target has such a value only if it holds the row once, and as it is. A repair may not rely on it at all.
-    is_at_hand = (
-        flow.is_keyed and not (flow.transform or flow.table.where) and (flow.reader.consumes or flow.keeps_states)
-    )
-    if unchanged and not is_at_hand:
+    if not flow.key or (flow.key_is_unique and not passage.defers_key):
+        return None
+    wants_states = flow.keeps_states if flow.key_is_unique else flow.mode == "scd2"
+    if wants_states and not _deletes_what_it_wrote(job, events):
+        return None
+    return "its key is deferrable, so rows may have swapped keys" if flow.key_is_unique else _NOT_UNIQUE
+
+
+def _deletes_what_it_wrote(job: Job, events: Events) -> bool:
+    """Whether some transaction may have: only so can it have resolved a key that two rows shared."""
+    key, last = job.layout.only(job.flow.key).reads, None
+    written: set[tuple[str | None, ...]] = set()
+    with closing(events.read(key)) as batches:
+        for batch in batches:
+            columns = (batch["kind"], batch["commit"], *batch.columns[: len(key)])
+            for kind, commit, *values in zip(*(column.to_pylist() for column in columns), strict=True):
+                if commit != last:
+                    written, last = set(), commit
+                if kind != DELETE:
+                    written.add(tuple(values))
+                if len(written) > _MOST_KEYS or (kind == DELETE and tuple(values) in written):
+                    return True
+    return False
+
+
+def _left_out(job: Job, passage: Passage, unchanged: frozenset[str]) -> str | None:
+    """The target has such a value only if it holds every row, once, and as it is. A repair may not rely on that."""
+    flow = job.flow
+    is_copy = flow.is_keyed and not (flow.transform or flow.table.where or job.restart)
+    is_settled = passage.attached == NOTHING and not any(column.is_retyped for column in job.layout.columns)
+    if unchanged and not (is_copy and is_settled and (flow.reader.consumes or flow.keeps_states)):
         return f'the log leaves out unchanged values of "{min(unchanged)}" (REPLICA IDENTITY FULL would keep them)'
     return None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 
@@ -13,13 +14,17 @@ from tidegate.dialect import quote
 from tidegate.schema import BOOL, OWN_PREFIX, Column, Table
 from tidegate.source import Snapshot
 
-PASSES = f"{OWN_PREFIX}passes"
+PASSES, _WHOLE = f"{OWN_PREFIX}passes", f"{OWN_PREFIX}whole"
 _dialect = PostgresDialect()
 
 
 def is_respelled(column: Column) -> bool:
     """Whether its values travel in another text than the one that PostgreSQL prints."""
     return _dialect.render("value", column) != "value"
+
+
+def _collated(column: Column, collations: Mapping[str, str]) -> str:
+    return f" COLLATE {collations[column.name]}" if column.name in collations else ""
 
 
 def as_rows(
@@ -32,7 +37,7 @@ def as_rows(
         return f"CAST({_dialect.text('{' + ','.join(items) + '}')} AS text[])"
 
     def typed(number: int, column: Column) -> str:
-        collation = f" COLLATE {collations[column.name]}" if collations and column.name in collations else ""
+        collation = _collated(column, collations or {})
         return f"CAST(c{number} AS {column.local or column.native}){collation} AS {quote(column.name)}"
 
     outputs = ", ".join([*(typed(*one) for one in enumerate(columns)), f"{OWN_PREFIX}number"])
@@ -43,8 +48,12 @@ def as_rows(
 def _named_in(expressions: Iterable[str], table: Table) -> set[str]:
     """The columns that they may use, or more."""
     text = " ".join(expressions).lower().replace('""', '"')
-    is_whole = table.name.name.lower() in text.replace(f"{table.name.name.lower()}.", "")
-    return {name for name in table.names if is_whole or name.lower() in text}
+
+    def is_named(name: str, unless: str = "") -> bool:
+        return bool(re.search(rf"(?<!\w){re.escape(name.lower())}(?!\w){unless}", text))
+
+    is_whole = is_named(table.name.name, unless=r'(?!"?\.[^*])')
+    return {name for name in table.names if is_whole or is_named(name)}
 
 
 def inputs(table: Table, columns: Sequence[Column], facts: Facts) -> set[str]:
@@ -55,23 +64,33 @@ def inputs(table: Table, columns: Sequence[Column], facts: Facts) -> set[str]:
 
 
 def evaluate(
-    snapshot: Snapshot, table: Table, columns: Sequence[Column], facts: Facts, logged: Mapping[str, pa.Array], size: int
+    snapshot: Snapshot,
+    table: Table,
+    columns: Sequence[Column],
+    facts: Facts,
+    logged: Mapping[str, pa.Array],
+    is_whole: pa.Array,
 ) -> dict[str, pa.Array]:
-    """`logged`, with those of `columns` that need the source's help, and `PASSES` if the table has a filter."""
+    """`logged`, with those of `columns` that need the source's help, and `PASSES` if the table has a filter.
+
+    Nothing is computed for a row that is not whole, since an expression may fail on the NULLs that it never had.
+    """
     computed = [column for column in columns if is_respelled(column) or column.name in facts.generated]
     if not computed and not table.where:
         return dict(logged)
     used = inputs(table, columns, facts) | {column.name for column in computed}
     given = [table.column(name) for name in sorted(used - facts.generated.keys())]
-    values = [logged[column.name].to_pylist() for column in given] or [[None] * size]
+    values = [*(logged[column.name].to_pylist() for column in given), is_whole.cast(pa.string()).to_pylist()]
+    given.append(Column(_WHOLE, BOOL, "boolean"))
     made = "".join(
-        f", CAST({facts.generated[name]} AS {table.column(name).local or table.column(name).native}) AS {quote(name)}"
-        for name in sorted(used & facts.generated.keys())
+        f", CASE WHEN {_WHOLE} THEN CAST({facts.generated[one.name]} AS {one.local or one.native}) END"
+        f"{_collated(one, facts.collations)} AS {quote(one.name)}"
+        for one in map(table.column, sorted(used & facts.generated.keys()))
     )
     alias = quote(table.name.name)
     outputs = [_dialect.render(f"{alias}.{quote(column.name)}", column) for column in computed]
     if table.where:
-        outputs.append(f"coalesce(({table.where}\n), false)")
+        outputs.append(f"CASE WHEN {_WHOLE} THEN coalesce(({table.where}\n), false) ELSE false END")
         computed.append(Column(PASSES, BOOL, "boolean"))
     rows = f"(SELECT *{made} FROM {as_rows(given, values, facts.collations)} AS {alias}) AS {alias}"
     sql = f"SELECT {', '.join(outputs)} FROM {rows} ORDER BY {OWN_PREFIX}number"

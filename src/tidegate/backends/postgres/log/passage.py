@@ -59,7 +59,7 @@ def passage(
         return found
 
     computed_from = inputs(table, columns, facts)
-    doubt = "its key is deferrable, so rows may have swapped keys" if facts.defers_keys and flow.key else None
+    doubt, defers_key = None, any(set(key) <= set(flow.key) for key in facts.deferred)
     if needed := unchanged & computed_from:
         doubt = f'the log leaves out unchanged values of "{min(needed)}" (REPLICA IDENTITY FULL would keep them)'
     # A column that the last run did not know may be missing from the rows before it was added.
@@ -77,7 +77,9 @@ def passage(
         count + truncated,
         frozenset(unchanged & {column.name for column in columns}),
     )
-    return replace(found, events=events, keys=keys if flow.key else None, doubt=doubt, truncated=truncated)
+    return replace(
+        found, events=events, keys=keys if flow.key else None, doubt=doubt, defers_key=defers_key, truncated=truncated
+    )
 
 
 def _selected(stretch: Stretch) -> Iterator[tuple[Page, pa.RecordBatch | None]]:
@@ -116,7 +118,9 @@ def _events(snapshot: Snapshot, flow: Flow, columns: Sequence[Column], facts: Fa
         batch = _by_key(batch, [f"c{page.shape.names.index(name)}" for name in flow.key])
         logged = dict.fromkeys(flow.table.names, pa.nulls(len(batch), pa.string()))
         logged |= {name: batch[f"c{number}"] for number, name in enumerate(page.shape.names)}
-        values, kinds = evaluate(snapshot, flow.table, columns, facts, logged, len(batch)), batch["kind"]
+        kinds = batch["kind"]
+        is_whole = pc.not_equal(kinds, DELETE) if flow.key else pa.repeat(True, len(batch))
+        values = evaluate(snapshot, flow.table, columns, facts, logged, is_whole)
         if PASSES in values and flow.key:
             kinds = pc.if_else(pc.equal(values[PASSES], "t"), kinds, DELETE)
         stamps = (batch[name] for name in ("lsn", "time", "unchanged"))

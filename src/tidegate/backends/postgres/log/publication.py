@@ -35,7 +35,10 @@ SELECT
                          AND attnum = ANY((indkey::int2[])[:indnkeyatts - 1])
                        WHERE indrelid = c.oid AND indimmediate
                          AND CASE relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END),
-     'joined', (SELECT max(xmin::text) FROM pg_inherits WHERE inhrelid = c.oid)))
+     'joined', (WITH RECURSIVE above(parent, version) AS (
+                  SELECT c.oid, NULL::text UNION SELECT inhparent, i.xmin::text FROM pg_inherits i
+                  JOIN above ON inhrelid = parent WHERE inhparent IN ({{family}}))
+                SELECT string_agg(version, ' ' ORDER BY parent) FROM above)))
    FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
    LEFT JOIN sent ON (schemaname, tablename) = (nspname, relname) WHERE c.oid IN ({{family}}) AND relkind <> 'p'),
   (SELECT json_agg(json_build_object(
@@ -44,7 +47,9 @@ SELECT
      'collation', CASE WHEN attcollation NOT IN (0, 100) THEN attcollation::regcollation::text END))
    FROM pg_attribute a LEFT JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum)
    WHERE attrelid = {{oid}} AND attnum > 0 AND NOT attisdropped),
-  EXISTS (SELECT FROM pg_index WHERE indrelid IN ({{family}}) AND NOT indimmediate AND indisunique)"""
+  (SELECT json_agg(ARRAY(SELECT attname FROM pg_attribute WHERE attrelid = indrelid
+                           AND attnum = ANY((indkey::int2[])[:indnkeyatts - 1])))
+   FROM pg_index WHERE indrelid IN ({{family}}) AND NOT indimmediate AND indisunique)"""
 
 
 @dataclass(frozen=True)
@@ -53,14 +58,14 @@ class Facts:
     leaves: Sequence[Mapping[str, Any]]  # the tables that hold its rows: itself, or its partitions and children
     generated: Mapping[str, str]  # the log has no values of these, only their expression
     collations: Mapping[str, str]
-    defers_keys: bool  # so that two rows may share a key within a transaction
+    deferred: Sequence[Sequence[str]]  # unique keys that two rows may share within a transaction
     marks: Position  # to tell later what changed
 
 
 def facts(query: Callable[[str], list[Row]], table: Table) -> Facts:
     oid = catalog.oid_of(table)
     sql = _FACTS.format(oid=oid, family=", ".join([oid, *map(str, table.parts)]))
-    ((sends_all, members, version, leaves, columns, defers_keys),) = query(sql)
+    ((sends_all, members, version, leaves, columns, deferred),) = query(sql)
     marks = {
         "table": oid,
         "publication": version,
@@ -71,7 +76,7 @@ def facts(query: Callable[[str], list[Row]], table: Table) -> Facts:
     generated, collations = (
         {one["name"]: one[fact] for one in columns if one[fact]} for fact in ("generated", "collation")
     )
-    return Facts(sends_all, leaves or (), generated, collations, defers_keys, marks)
+    return Facts(sends_all, leaves or (), generated, collations, deferred or (), marks)
 
 
 def problem(table: Table, key: Sequence[str], found: Facts) -> Error | None:
