@@ -72,7 +72,7 @@ def test_a_killed_load_moves_schema_rows_and_position_together(loaders, orders, 
         assert_converges(orders, target, OPTIONS, (3, 2, 1), saves=2)
 
 
-@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize("step", ["marked", "applied", "saved", "committed"])
 @pytest.mark.parametrize(("turn", "track"), list(enumerate(["log", "changelog", "flag"])))
 def test_the_source_keeps_its_changes_until_the_target_has_them(request, loaders, orders, turn, track, step):
     target = request.getfixturevalue(["pg_target", "duck", "lite"][(turn + STEPS.index(step)) % 3])
