@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -60,6 +60,16 @@ class Events:
 
 
 @dataclass(frozen=True)
+class Reject:
+    """A message or line that could not be read."""
+
+    origin: str  # where to find it: a file and line, or a partition and offset
+    reason: str
+    content: bytes
+    key: bytes | None = None
+
+
+@dataclass(frozen=True)
 class Changes:
     """What a tracker found. Nothing is read until the rows are asked for, so `plan` and `verify` use it too."""
 
@@ -80,6 +90,7 @@ class Changes:
     events: Events | None = None  # applied before `rows`
     # Like `covers`, for keys that no filter can name in the target. Given the key's columns, it gives their values.
     touched: Callable[[Sequence[Column]], Rows] | None = None
+    rejects: Callable[[], Iterable[Reject]] | None = None  # for the quarantine, if there are any
     acknowledge: Callable[[], None] | None = None  # tells the source, once a sync has committed
 
     @property

@@ -22,7 +22,7 @@ from tidegate.schema import TableName
 from tidegate.shaping import describe
 from tidegate.source import Snapshot, Source
 from tidegate.state import Details, StateWriter
-from tidegate.target import Target
+from tidegate.target import Target, Transaction
 from tidegate.trackers import Read
 from tidegate.values import Need
 
@@ -71,6 +71,7 @@ def load(
                     with progress.table(name, lambda: _size(snapshot, job, changes)) as advance:  # noqa: B023
                         landing, counts = apply(snapshot, transaction, job, changes, advance)
                     failpoints.reach("deleted")
+                    kept = _quarantine(transaction, state_schema, job, changes)
                     result = TableLoad(
                         table=name,
                         track=job.flow.track,
@@ -79,7 +80,8 @@ def load(
                         watermark=changes.watermark,
                         reason=changes.reason,
                         schema_changes=list(job.layout.changes),
-                        warnings=[*job.flow.warnings, *changes.warnings],
+                        warnings=[*job.flow.warnings, *changes.warnings, *_said_of(kept)],
+                        quarantined=kept,
                         verify=task.check(snapshot, landing) if task.check else None,
                         seconds=round(time.monotonic() - started, 3),
                         **asdict(counts),
@@ -93,6 +95,19 @@ def load(
         failpoints.reach("saved")
     failpoints.reach("committed")
     return list(map(_acknowledged, results, receipts))
+
+
+def _quarantine(target: Transaction, schema: str, job: Job, changes: Changes) -> int:
+    if changes.rejects is None:
+        return 0
+    from tidegate import quarantine
+
+    return quarantine.keep(target, schema, job, changes.rejects())
+
+
+def _said_of(kept: int) -> list[Notice]:
+    message = f"{kept:,} could not be read, and {'is' if kept == 1 else 'are'} kept in _tidegate_quarantine."
+    return [Notice("quarantined", message)] if kept else []
 
 
 def _receipts(source: Source, store: StateWriter, job: Job, changes: Changes) -> list[Callable[[], None]]:

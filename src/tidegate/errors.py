@@ -37,6 +37,12 @@ def did_you_mean(name: str, candidates: Iterable[str]) -> str:
     return f' Did you mean "{by_folded[nearest[0]]}"?' if nearest else ""
 
 
+def missing_extra(extra: str, needed_for: str) -> UsageError:
+    """To raise where the import of an optional package fails."""
+    command = f"pip install '.[{extra}]'"
+    return UsageError(f"{needed_for} needs the extra {extra}. In a clone of tidegate, run: {command}", "missing_extra")
+
+
 class Error(Exception):
     """Something failed, and what failed is unchanged. `result` holds what was done up to then."""
 

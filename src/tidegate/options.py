@@ -187,7 +187,7 @@ class TableOptions(_Options):
 
     pipeline: str = _option(_text, "NAME", "The flow's name; a target table belongs to one pipeline.", "default")
     track: str | None = _choice(
-        ("auto", "cursor", "xmin", "log", "changelog", "flag", "checksum", "full"),
+        ("auto", "cursor", "xmin", "log", "changelog", "flag", "checksum", "full", "offsets", "files"),
         "How changes are found (cursor if one is named, else auto).",
     )
     cursor: tuple[str, ...] = _option(
@@ -220,6 +220,10 @@ class TableOptions(_Options):
     transform: str | Callable[[Any], Any] | None = _option(
         _code, "CODE", "A DuckDB SELECT ... FROM changes, row by row; or module:function, on Arrow tables; or none."
     )
+    format: str | None = _choice(
+        ("debezium", "json", "csv", "tsv", "jsonl", "parquet"), "What a topic's messages or the files hold (detected)."
+    )
+    on_error: str = _choice(("fail", "quarantine"), "What to do with a message or line that cannot be read.", "fail")
     into: str | None = _option(_text, "TABLE", "The target table (as the source).")
     schema: str | None = _option(_text, "SCHEMA", "The target schema (as the source).")
     type: tuple[tuple[str, str], ...] = _option(_types, "COLUMN=TYPE", "A column's type in the target; repeatable.", ())

@@ -58,6 +58,7 @@ class TableLoad(TableOutcome):
     reason: str | None = None
     schema_changes: list[SchemaChange] = field(default_factory=list)
     verify: TableVerification | None = None
+    quarantined: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -68,7 +68,7 @@ class Link:
     def renew(self) -> None:
         """After a failure a server's connection may be dead or mid-stream. A file's is sound, and keeps its lock."""
         for end in (self.source, self.target):
-            if not (end.endpoint.is_file or end.endpoint.function):
+            if not (end.endpoint.is_file or end.endpoint.is_fetched):
                 end.close()
 
 
@@ -112,7 +112,7 @@ class Runner:
         self._held_files.clear()
         self.comes_back = True
         for end in (end for link in self._links for end in (link.source, link.target)):
-            if end.endpoint.is_file or end.endpoint.function:  # a function is to be called anew
+            if end.endpoint.is_file or end.endpoint.is_fetched:  # what was fetched is to be fetched anew
                 end.close()
 
     def stop_if_asked(self) -> None:

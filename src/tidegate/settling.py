@@ -23,6 +23,7 @@ _SAMPLE_ROWS = 32
 
 def resolve(source: Source, name: TableName, options: TableOptions, reader: Reader, state: State | None = None) -> Flow:
     """`state` is needed only by a source that has to be told the watermark."""
+    own = source.choose_tracker(options)
     fetch = source.fetch(name, options, state)
     with source.snapshot() as look:
         table = describe(look, name, options)
@@ -38,8 +39,8 @@ def resolve(source: Source, name: TableName, options: TableOptions, reader: Read
     key = choose_key(source, table, options, warnings)
     cursor = _cursor(source, table, options, warnings)
     mode = _mode(table, options, key, warnings)
-    deletes = _deletes(table, options, key, mode, warnings)
-    track, why = _choose_tracker(source, table, options, mode, key, reader)
+    deletes = _deletes(table, replace(options, track=own[0]) if own else options, key, mode, warnings)
+    track, why = own or _choose_tracker(source, table, options, mode, key, reader)
     if fetch and track == "cursor" and deletes != "ignore":
         raise UsageError(
             f"With --cursor a function yields only some rows, so it cannot have --deletes {deletes}.",
@@ -120,7 +121,15 @@ def _mode(table: Table, options: TableOptions, key: tuple[str, ...], warnings: l
 def _deletes(table: Table, options: TableOptions, key: tuple[str, ...], mode: str, warnings: list[Notice]) -> str:
     if options.deletes == "mark" and not key:
         raise UsageError("--deletes mark needs a --key, and the table has none.", "conflicting_options")
-    blind = "cursor" if options.cursor else "flag" if options.flag else None
+    blind = (
+        "cursor"
+        if options.cursor
+        else "flag"
+        if options.flag
+        else "ledger of files"
+        if options.track == "files"
+        else None
+    )
     deletes = options.deletes or ("ignore" if mode == "append" or (blind and mode != "replace") else "apply")
     if blind and mode not in ("append", "replace") and not options.deletes:
         warnings.append(

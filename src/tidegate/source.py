@@ -215,6 +215,19 @@ class Source(ABC):
         """Make the table describable, where the source is no database. `state` is a moment old, and unlocked."""
         return None
 
+    def choose_tracker(self, options: TableOptions) -> tuple[str, str] | None:
+        """A source that is no database names its tracker and why, and refuses options that it cannot honour."""
+        if options.format or options.on_error != "fail" or options.track in ("offsets", "files"):
+            stated = (
+                "--format"
+                if options.format
+                else "--on-error"
+                if options.on_error != "fail"
+                else f"--track {options.track}"
+            )
+            raise UsageError(f"{stated} is for topics or files, and this source is neither.", "conflicting_options")
+        return None
+
     def offers(self, ability: type[A]) -> A | None:
         """Made when first asked for, and kept as long as the connection."""
         known = vars(self).setdefault("_abilities", {})

@@ -19,7 +19,12 @@ from tidegate.target import Target
 
 Access = Literal["read", "write"]
 _SUFFIXES = {".duckdb": "duckdb", ".ddb": "duckdb", ".db": "sqlite", ".sqlite": "sqlite", ".sqlite3": "sqlite"}
-_FORMS = "Use postgresql://user@host/database, a .duckdb file, or a .db, .sqlite or .sqlite3 file."
+_SERVERS = {"postgresql": "postgres", "postgres": "postgres", "mysql": "mysql", "mariadb": "mysql", "kafka": "kafka"}
+_DATA_FILE = re.compile(r"[*?[]|\.(csv|tsv|jsonl|ndjson|json|parquet)(\.\w+)?$", re.IGNORECASE)
+_FORMS = (
+    "Use postgresql://user@host/database, mysql://user@host/database, a .duckdb file, or a .db, .sqlite or .sqlite3"
+    " file; as a source, also kafka://host:port, or CSV, JSON Lines or Parquet files."
+)
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,19 @@ class Endpoint:
 
     def __str__(self) -> str:
         return mask(self.address)
+
+    @property
+    def is_fetched(self) -> bool:
+        """Whether it is no database: it is told the table's state in advance, and keeps what that calls for."""
+        return self.backend in ("function", "kafka", "files")
+
+    @property
+    def only_table(self) -> str | None:
+        """A name for its table, if it stands for just one."""
+        if self.backend != "files":
+            return self.address if self.function else None
+        named = [part for part in re.split(r"[/\\]", self.address) if part and not re.search(r"[*?[]", part)]
+        return (named[-1].lstrip(".").partition(".")[0] if named else "") or "files"
 
     @property
     def exists(self) -> bool:
@@ -85,8 +103,10 @@ def endpoint(written: Address, folder: str = "") -> Endpoint:
     if not url:
         return _file(text, None, folder)
     scheme, rest = url[1].lower(), url[2]
-    if scheme in ("postgresql", "postgres"):
-        return Endpoint("postgres", f"postgresql://{rest}")
+    if backend := _SERVERS.get(scheme):
+        return Endpoint(backend, f"{'postgresql' if backend == 'postgres' else backend}://{rest}")
+    if scheme == "s3":
+        return Endpoint("files", f"s3://{rest}")
     if scheme not in ("duckdb", "sqlite"):
         raise UsageError(f'tidegate does not know "{scheme}://". {_FORMS}', "bad_endpoint")
     if not rest.startswith("/"):
@@ -96,6 +116,10 @@ def endpoint(written: Address, folder: str = "") -> Endpoint:
 
 def _file(path: str, backend: str | None, folder: str) -> Endpoint:
     path = path if path in ("", ":memory:") else os.path.join(folder, os.path.expanduser(path))
+    is_named = backend is not None or Path(path).suffix.lower() in _SUFFIXES
+    is_data = os.path.isdir(path) or path.endswith("/") or (_DATA_FILE.search(path) and not os.path.exists(path))
+    if is_data and not is_named and "\0" not in path and "@" not in path.partition("/")[0]:
+        return Endpoint("files", os.path.abspath(path))
     if os.path.isdir(path) or path in ("", ":memory:") or "\0" in path:
         raise UsageError(f'"{path}" is not a database file. {_FORMS}', "bad_endpoint")
     try:
@@ -105,6 +129,8 @@ def _file(path: str, backend: str | None, folder: str) -> Endpoint:
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.", "bad_endpoint") from None
     known = "sqlite" if header.startswith(b"SQLite format 3") else "duckdb" if header[8:12] == b"DUCK" else None
+    if known is None and not is_named and os.path.exists(path):
+        return Endpoint("files", os.path.abspath(path))
     if header and (known is None or backend not in (None, known)):
         raise UsageError(f"{path} is not a {backend or 'DuckDB or SQLite'} database. {_FORMS}", "bad_endpoint")
     backend = known or backend or _SUFFIXES.get(Path(path).suffix.lower())

@@ -33,13 +33,13 @@ def entries_of(pipeline: Pipeline) -> list[Entry]:
         return entries
     options, wanted = pipeline.table_options(Section()), pipeline.wanted
     check_options(options)
-    if options.query or pipeline.source.function:
+    if options.query or pipeline.source.only_table:
         if len(wanted) > (0 if options.query else 1):
             raise UsageError(
-                f"{'--query' if options.query else 'A function'} stands for one table, so -t cannot name others.",
+                f"{'--query' if options.query else 'This source'} stands for one table, so -t cannot name others.",
                 "conflicting_options",
             )
-        name = wanted[0].text if wanted else options.into or pipeline.source.address
+        name = wanted[0].text if wanted else options.into or str(pipeline.source.only_table)
         if name == "<lambda>":
             raise UsageError("The function has no name to give the table. Name it with into.", "bad_option")
         wanted = patterns('"' + name.replace('"', '""') + '"')
@@ -56,7 +56,7 @@ def find_tables(runner: Runner, pipeline: Pipeline, entries: Sequence[Entry], *,
         # Where a schema is only the start of a name, a wildcard would take the last run's copies for sources.
         copies = tuple(f"{entry.options.schema}." for entry in entries if entry.options.schema)
         listed = [table for table in listed if not table.name.name.startswith(copies)]
-    picked = pick(entries, listed, default, is_function=bool(runner.source.function))
+    picked = pick(entries, listed, default, is_function=bool(runner.source.only_table))
     if not (pipeline.wanted or pipeline.file.entries) and isinstance(picked[0][2], Error):
         schemas = sorted({table.name.schema for table in listed} - {default})
         hint = (
@@ -70,7 +70,7 @@ def find_tables(runner: Runner, pipeline: Pipeline, entries: Sequence[Entry], *,
     if "into" in pipeline.given and (count := sum(problem is None for _, _, problem in picked)) > 1:
         raise UsageError(f"--into names one table, but {count} are selected.", "conflicting_options")
 
-    states = read_states(runner, link.target()) if runner.source.function and runner.target.exists else []
+    states = read_states(runner, link.target()) if runner.source.is_fetched and runner.target.exists else []
     found = []
     for entry, name, problem in picked:
         into = target_name(name, default, entry.options, link.target.default_schema)

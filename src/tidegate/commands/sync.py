@@ -57,7 +57,7 @@ def _find(runner: Runner, pipeline: Pipeline, entries: Sequence[Entry]) -> list[
         held_back = UsageError("Not loaded, since another table of this --atomic run cannot be.", "rolled_back")
         return [Found(one.request, held_back) if one in ready else one for one in found]
     if ready:
-        runner.attempt(runner.link, lambda: _prepare(runner, {one.request.into.schema for one in ready}))
+        runner.attempt(runner.link, lambda: _prepare(runner, [one.request for one in ready]))
     return found
 
 
@@ -103,12 +103,14 @@ def _compare(default_schema: str, snapshot: Snapshot, landing: Landing) -> Table
     return replace(report, table=landing.job.into.shown(default_schema))
 
 
-def _prepare(runner: Runner, schemas: set[str]) -> None:
+def _prepare(runner: Runner, requests: Sequence[Request]) -> None:
     """Make the state tables and schemas in a short transaction, so that parallel loads need not race for them."""
     target = runner.link.target()
     schema = state_schema(runner, target)
+    schemas = {one.into.schema for one in requests}
+    quarantines = any(one.options.on_error == "quarantine" for one in requests)
     with target.snapshot() as look:
-        if StateStore(look, schema).exists() and schemas == {schema}:
+        if StateStore(look, schema).exists() and schemas == {schema} and not quarantines:
             return
     with target.transaction() as transaction:
         try:
@@ -118,6 +120,10 @@ def _prepare(runner: Runner, schemas: set[str]) -> None:
         for name in sorted({schema, *schemas}):
             transaction.ensure_schema(name)
         StateWriter(transaction, schema).create()
+        if quarantines:
+            from tidegate import quarantine
+
+            quarantine.create(transaction, schema)
 
 
 def _record_source_failure(runner: Runner, wanted: Sequence[Pattern], entries: Sequence[Entry], error: Error) -> None:

@@ -111,7 +111,7 @@ def read_call(command: str, call: Call) -> Pipeline:
     source = source if needs_source else target
     is_about_source = command in ("prepare", "doctor")
     has_target = bool(target) and command != "prepare"
-    if is_about_source and isinstance(source, Endpoint) and source.function:
+    if is_about_source and isinstance(source, Endpoint) and source.is_fetched:
         raise UsageError(f"{command} is about a database, and a function is none.", "bad_endpoint")
     target = source if is_about_source and not has_target else target
     if not isinstance(source, Endpoint) or not isinstance(target, Endpoint):
@@ -119,9 +119,10 @@ def read_call(command: str, call: Call) -> Pipeline:
         raise UsageError(
             f"{command} needs {names}, as arguments or in {file.path or FILE_NAME}. See tidegate {command} --help."
         )
-    if target.function:
-        raise UsageError("A function can be a source, but not a target.", "bad_endpoint")
+    if target.is_fetched:
+        what = "A function" if target.function else f'"{target}" is not a database. It'
+        raise UsageError(f"{what} can be a source, but not a target.", "bad_endpoint")
     run = {name: value for name, value in file.defaults.options.items() if name in ACCEPTED[command]} | given
-    if source.function:
+    if source.is_fetched:
         run["jobs"] = 1  # what it yields is kept by the connection that asked
     return Pipeline(source, target, patterns(tables), given, RunOptions.parse(run), file, has_target)  # type: ignore[arg-type]

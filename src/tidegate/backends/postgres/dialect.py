@@ -122,8 +122,10 @@ class PostgresDialect(Dialect):
 
     def differ(self, columns: Sequence[Column], left: str, right: str) -> str:
         # Compares stored bytes, so it needs no equality operator, which json and point lack.
-        names = [column.name for column in columns]
-        return f"record_image_ne(ROW({listed(names, left)}), ROW({listed(names, right)}))"
+        def row(alias: str) -> str:  # a tsquery's padding depends on whether it arrived as text
+            return ", ".join(f"{alias}.{quote(one.name)}" + "::text" * ("tsquery" in one.native) for one in columns)
+
+        return f"record_image_ne(ROW({row(left)}), ROW({row(right)}))"
 
     def fingerprint(self, columns: Sequence[Column], alias: str) -> str:
         return f"CAST(md5(CAST(ROW({listed((column.name for column in columns), alias)}) AS text)) AS uuid)"

@@ -1,0 +1,68 @@
+"""`_tidegate_quarantine`: messages and lines that could not be read, kept in the transaction that skips them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+from tidegate.changes import BATCH_BYTES, Reject
+from tidegate.dialect import listed, quote
+from tidegate.job import Job
+from tidegate.schema import INSTANT, OWN_PREFIX, TEXT, Kind, TableName, Type
+from tidegate.target import Index, Transaction
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+NAME = f"{OWN_PREFIX}quarantine"
+_WHOSE = ("pipeline", "table_schema", "table_name")
+# `content` is for people. Where the bytes are no clean UTF-8 it has escapes, and `raw` has the bytes themselves.
+_KEPT = {"origin": TEXT, "reason": TEXT, "message_key": TEXT, "content": TEXT, "raw": Type(Kind.BINARY)}
+
+
+def create(target: Transaction, schema: str) -> None:
+    if target.describe(TableName(schema, NAME)) is None:
+        types = dict.fromkeys(_WHOSE, TEXT) | _KEPT | {"quarantined_at": INSTANT}
+        target.create_table(TableName(schema, NAME), [target.dialect.column(*one) for one in types.items()], Index())
+
+
+def keep(target: Transaction, schema: str, job: Job, rejects: Iterable[Reject]) -> int:
+    """Says how many. One that is read again, as by a full refresh, takes the place of its old entry."""
+    dialect, sizes = target.dialect, list[int]()
+    columns, table = [dialect.column(*one) for one in _KEPT.items()], dialect.table(TableName(schema, NAME))
+    stage = target.temporary(f"({target.definitions(columns)})")
+    target.write(stage, columns, _batches(rejects, sizes))
+    whose = dict(
+        zip(_WHOSE, map(dialect.text, (job.flow.options.pipeline, job.into.schema, job.into.name)), strict=True)
+    )
+    ours = " AND ".join(f"{quote(name)} = {value}" for name, value in whose.items())
+    target.execute(f"DELETE FROM {table} WHERE {ours} AND (origin, content) IN (SELECT origin, content FROM {stage})")
+    target.execute(
+        f"INSERT INTO {table} ({listed([*_WHOSE, *_KEPT])}, quarantined_at)"
+        f" SELECT {', '.join(whose.values())}, {listed(_KEPT)}, {dialect.literal(job.now)} FROM {stage}"
+    )
+    return sum(sizes)
+
+
+def _readable(data: bytes | str) -> str:
+    data = data.encode(errors="backslashreplace") if isinstance(data, str) else data
+    return data.decode(errors="backslashreplace").replace("\0", "\\x00")
+
+
+def _batches(rejects: Iterable[Reject], sizes: list[int]) -> Iterator[pa.RecordBatch]:
+    import pyarrow as pa
+
+    remaining = iter(rejects)
+    while True:
+        rows, size = [], 0
+        for one in remaining:
+            content, key = _readable(one.content), None if one.key is None else _readable(one.key)
+            raw = None if content.encode() == one.content else "\\x" + one.content.hex()
+            rows.append((_readable(one.origin), _readable(one.reason), key, content, raw))
+            if (size := size + len(content) + 200) > BATCH_BYTES:
+                break
+        if not rows:
+            return
+        sizes.append(len(rows))
+        arrays = [pa.array(values, pa.string()) for values in zip(*rows, strict=True)]
+        yield pa.record_batch(arrays, [f"c{number}" for number in range(len(arrays))])
