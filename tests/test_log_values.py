@@ -56,9 +56,8 @@ def test_every_type_is_exact_whatever_the_roles_settings(pg, target, shape):
         return table.load, table.inserted, table.updated, table.deleted
 
     sync()
-    if shape != "keyed":  # these find rows by their values, so the log's must equal the first load's
-        pg.run("UPDATE t SET id = id")
-        assert sync() == ("incremental", 0, 0, 0)
+    pg.run("UPDATE t SET id = id")  # the log's values must equal the first load's
+    assert sync() == ("incremental", 0, 0, 0)
     if shape != "scd2":
         samples.fill(pg, POSTGRES, turn=1)
         assert sync() == (("incremental", 0, height, 0) if shape == "keyed" else ("incremental", height, 0, height))
