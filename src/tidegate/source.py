@@ -20,6 +20,7 @@ from tidegate.schema import OWN_PREFIX, Column, Kind, Listed, Table, TableName
 
 if TYPE_CHECKING:
     from tidegate.options import TableOptions
+    from tidegate.readers import Reader
     from tidegate.state import State
 
 Row = tuple[Any, ...]
@@ -48,6 +49,7 @@ class CursorFacts:
     highest_issued: int | None = None  # by its sequence: anything above was put there by hand
     warnings: tuple[Notice, ...] = ()
     is_text: bool = False  # so it passes for zoned or plain by its values, and compares alike either way
+    unset_below: Value | None = None  # a lower value stands for none, as MySQL's zero date does
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,7 @@ class OpenTransactions:
     renamed: frozenset[str] = frozenset()  # those that may have been listed under another name before
     oldest_start: datetime | None = None
     unknown: str | None = None  # why they cannot be listed
+    is_stale: bool = False  # the list may be older than the question, so it proves nothing
 
 
 @dataclass(frozen=True)
@@ -207,12 +210,17 @@ class Source(ABC):
     default_schema: str
     # Whether a transaction's clock is fixed a moment before anyone can see that it is open.
     stamps_early = False
+    has_schemas = True  # where it has none, a dot in a pattern is part of the name
 
     @abstractmethod
     def identity(self) -> Identity: ...
 
     def fetch(self, table: TableName, options: TableOptions, state: State | None) -> Fetch | None:
         """Make the table describable, where the source is no database. `state` is a moment old, and unlocked."""
+        return None
+
+    def watch(self, table: TableName, reader: Reader) -> None:
+        """Under `follow`, before each `fetch`: open a feed that tells when there is more, if the source can."""
         return None
 
     def choose_tracker(self, options: TableOptions) -> tuple[str, str] | None:
