@@ -92,10 +92,12 @@ class Changes:
     touched: Callable[[Sequence[Column]], Rows] | None = None
     rejects: Callable[[], Iterable[Reject]] | None = None  # for the quarantine, if there are any
     acknowledge: Callable[[], None] | None = None  # tells the source, once a sync has committed
+    is_all: bool = False  # the source has no table behind its changes, so no fuller read can take their place
+    starts_over: bool = False  # and they are all that it still has
 
     @property
     def is_full(self) -> bool:
-        return self.rows == EVERYTHING
+        return self.rows == EVERYTHING or self.starts_over
 
     def after(self, earlier: Changes | None) -> Changes:
         """These changes on top of a tracker's, and at its position. One that has to read all will do so later."""

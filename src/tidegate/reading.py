@@ -27,6 +27,8 @@ def decide(snapshot: Snapshot, job: Job, changes: Changes) -> Changes:
             f"All rows must be read again, since {reason}, and --on-reload is fail. Run once with --on-reload run.",
             "reload_needed",
         )
+    if changes.is_all:
+        return replace(changes, reason=f"{flow.why}: {reason or changes.reason}")
     reason = reason or _large_change(snapshot, job, changes)
     if reason or changes.is_full:
         # With an `end`, rows that wait are in the source but not in the read, which so proves no delete.

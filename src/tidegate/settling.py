@@ -24,6 +24,8 @@ _SAMPLE_ROWS = 32
 def resolve(source: Source, name: TableName, options: TableOptions, reader: Reader, state: State | None = None) -> Flow:
     """`state` is needed only by a source that has to be told the watermark."""
     own = source.choose_tracker(options)
+    if reader.follows:
+        source.watch(name, reader)
     fetch = source.fetch(name, options, state)
     with source.snapshot() as look:
         table = describe(look, name, options)

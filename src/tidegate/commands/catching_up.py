@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tidegate import trackers
-from tidegate.errors import Refusal
+from tidegate.errors import Refusal, UsageError
 from tidegate.job import Job
 
 
@@ -12,6 +12,11 @@ def require_same_reading(job: Job) -> None:
     last, flow = job.last, job.flow
     if last is None or not trackers.is_sequential(last.track):
         return
+    if flow.fetch:
+        raise UsageError(
+            f"Under --track {last.track} no part of the source can be read by itself. Use sync --full-refresh.",
+            "conflicting_options",
+        )
     differs = {
         "track": flow.track != last.track,
         "where": flow.recipe.where != last.recipe.where,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing, suppress
@@ -52,6 +53,8 @@ def find_tables(runner: Runner, pipeline: Pipeline, entries: Sequence[Entry], *,
     link = runner.link
     listed = runner.attempt(link, lambda: link.source().tables())
     default = link.source().default_schema
+    if not link.source().has_schemas:
+        entries = [replace(entry, pattern=_undivided(entry.pattern)) for entry in entries]
     if runner.source.is_same_file(runner.target):
         # Where a schema is only the start of a name, a wildcard would take the last run's copies for sources.
         copies = tuple(f"{entry.options.schema}." for entry in entries if entry.options.schema)
@@ -86,6 +89,12 @@ def find_tables(runner: Runner, pipeline: Pipeline, entries: Sequence[Entry], *,
             found[-1:] = _check_exclusions(runner, found[-1:])
     is_partial = pipeline.file.entries and pipeline.wanted and "exclude" not in pipeline.given
     return found if is_partial else _check_exclusions(runner, found)
+
+
+def _undivided(pattern: Pattern) -> Pattern:
+    if '"' in pattern.text or not {"*", "?"} & set(pattern.text):
+        return pattern
+    return Pattern(pattern.text, None, re.escape(pattern.text).replace(r"\*", ".*").replace(r"\?", "."), True)
 
 
 Picked = tuple[Entry, TableName, Error | None]

@@ -75,7 +75,8 @@ class _Rounds:
         """Load the tables that are due."""
         started = time.monotonic()
         try:
-            if self._setbacks != self._runner.setbacks or self._next() <= started + _EARLY:
+            is_stale = self._setbacks != self._runner.setbacks or self._runner.source.is_fetched
+            if is_stale or self._next() <= started + _EARLY:
                 self._found = self._find()  # tables come, go and change
                 self._setbacks = self._runner.setbacks
                 self._turns = {one.request.into: self._turns.get(one.request.into) or _Turn() for one in self._found}

@@ -41,6 +41,9 @@ class Request:
     def resolve(self, source: Source) -> Flow:
         return resolve(source, self.table, self.options, self.reader, self.state)
 
+    def from_start(self) -> Request:
+        return replace(self, state=self.state and replace(self.state, position=None))
+
 
 def state_schema(runner: Runner, target: Target) -> str:
     return runner.options.state_schema or target.default_schema
@@ -77,7 +80,7 @@ def load_group(
                 log.info("Starting again with a wider column: %s", error)
                 continue
             if isinstance(error, FetchAll):
-                group = [replace(one, state=one.state and replace(one.state, position=None)) for one in group]
+                group = [one.from_start() for one in group]
                 continue
             outcomes = []
             for request in group:

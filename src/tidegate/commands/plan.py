@@ -9,7 +9,7 @@ from tidegate.call import Call
 from tidegate.commands.finding import Found, check_names, entries_of, find_tables
 from tidegate.commands.loading import state_schema
 from tidegate.commands.outcome import Outcome, carrying_a_result, conclude, failed
-from tidegate.errors import Error
+from tidegate.errors import Error, FetchAll
 from tidegate.filters import NOTHING, all_of
 from tidegate.flow import Flow
 from tidegate.job import begin
@@ -38,10 +38,19 @@ def plan(call: Call, progress: Progress) -> Result[TablePlan]:
 def _outcome(runner: Runner, link: Link, found: Found) -> Outcome[TablePlan]:
     flow, into = found.flow, found.request.into
     name = into.shown(runner.link.target.default_schema)
+    if isinstance(flow, Error) and flow.code == "no_rows_yet":
+        return TablePlan(table=name, load="none", changed=0, reason=str(flow)), None
     if isinstance(flow, Error):
         return failed(TablePlan, name, flow)
+
+    def once() -> TablePlan:
+        try:
+            return _plan(runner, link, flow, into, name)
+        except FetchAll:
+            return _plan(runner, link, found.request.from_start().resolve(link.source()), into, name)
+
     try:
-        return runner.attempt(link, lambda: _plan(runner, link, flow, into, name)), None
+        return runner.attempt(link, once), None
     except Error as error:
         return failed(TablePlan, name, error)
 

@@ -1,0 +1,141 @@
+"""Kafka as a source. A topic is read in advance, since only its messages can say what its columns are."""
+
+from __future__ import annotations
+
+import os
+import sqlite3
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import replace
+
+from tidegate.backends import Access
+from tidegate.backends.duckdb.database import DuckDB
+from tidegate.backends.duckdb.session import DuckDBSession
+from tidegate.backends.kafka.broker import Broker
+from tidegate.backends.kafka.feed import Growth
+from tidegate.backends.kafka.hauling import TopicHaul
+from tidegate.changes import Batches
+from tidegate.dialect import quote
+from tidegate.errors import LoadError, UsageError
+from tidegate.options import RunOptions, TableOptions
+from tidegate.readers import Reader
+from tidegate.schema import TEXT, Column, Listed, Table, TableName
+from tidegate.source import Identity
+from tidegate.state import State
+from tidegate.topics import Stand, TopicFetch
+
+
+def connect(address: str, access: Access, options: RunOptions) -> Kafka:
+    if access == "write":
+        raise UsageError("Kafka can be a source, but not a target.", "bad_endpoint")
+    return Kafka(address, options)
+
+
+class _Session(DuckDBSession, Stand):
+    """Values stay in their text form, which holds more than DuckDB's types do."""
+
+    tables: dict[TableName, Table]
+    filled: dict[TableName, str]
+
+    def describe(self, name: TableName) -> Table | None:
+        return self.tables.get(name)
+
+    def relation(self, table: Table) -> str:
+        nothing = ", ".join(f"CAST(NULL AS VARCHAR) AS {quote(name)}" for name in table.names)
+        return self.filled.get(table.name) or f"(SELECT {nothing} WHERE false)"
+
+    def fill(self, table: Table, rows: Batches) -> None:
+        columns = [Column(name, TEXT, "VARCHAR") for name in table.names]
+        self.filled[table.name] = self.temporary(f"({self.definitions(columns)})")
+        with closing(rows):
+            for batch in rows:
+                self.write(self.filled[table.name], columns, iter([batch]))
+
+
+class Kafka(DuckDB):
+    has_schemas = False
+
+    def __init__(self, url: str, options: RunOptions) -> None:
+        self._url, self._broker = url, Broker(url)
+        self._folder = tempfile.TemporaryDirectory(prefix="tidegate-")
+        self._tables: dict[TableName, Table] = {}
+        self._fetched: dict[TableName, tuple[object, TopicFetch]] = {}
+        super().__init__(os.path.join(self._folder.name, "scratch.duckdb"), "write", options)
+
+    def identity(self) -> Identity:
+        return Identity("Kafka", "topics", self._broker.cluster)
+
+    def tables(self) -> list[Listed]:
+        """Like a view, one of Kafka's own topics is loaded only when it is named."""
+        names = sorted(self._broker.topics())
+        return [Listed(TableName(self.default_schema, name), is_view=name.startswith("_")) for name in names]
+
+    def choose_tracker(self, options: TableOptions) -> tuple[str, str]:
+        clashes = {
+            f"--track {options.track}": options.track not in (None, "auto", "offsets"),
+            f"--format {options.format}": options.format not in (None, "json", "debezium"),
+            f"--mode {options.mode}": options.mode in ("replace", "delete+insert"),
+            **{f"--{name}": getattr(options, name) for name in ("cursor", "flag", "query", "where")},
+        }
+        for stated in filter(clashes.get, clashes):
+            raise UsageError(
+                f"A Kafka topic is a stream of JSON or Debezium messages, read by --track offsets, so it cannot have"
+                f" {stated}. Leave that out.",
+                "conflicting_options",
+            )
+        return "offsets", "offsets"
+
+    def watch(self, table: TableName, reader: Reader) -> None:
+        reader.feeds.get("kafka", lambda: Growth(self._url)).watch(table)
+        reader.feeds.tables[table] = Table(table, ())
+
+    def fetch(self, table: TableName, options: TableOptions, state: State | None) -> TopicFetch:
+        """A new attempt at the same load, as with a wider column, need not read the topic again."""
+        if table not in self._fetched or self._fetched[table][0] != (options, state):
+            haul = self._haul(table, options, state)
+            self._fetched[table] = (options, state), TopicFetch(None, state.version if state else 0, haul)
+            self._tables[table] = haul.shape.table(table)
+        fetch = self._fetched[table][1]
+        if not self._tables[table].columns:
+            bad = " All its messages are bad, and will be quarantined with the first row." * bool(fetch.haul.rejects)
+            raise LoadError(f"The topic has no row yet, so there is no table to create.{bad}", "no_rows_yet")
+        return fetch
+
+    def _haul(self, table: TableName, options: TableOptions, state: State | None) -> TopicHaul:
+        last = state.details if state else None
+        if last and not (last.source.is_same(self.identity()) and last.source_table == table):
+            last = None
+        saved = state.position if state and last and not options.full_refresh else None
+        if saved and options.format and saved["format"] not in (None, options.format):
+            raise UsageError(
+                f"It was loaded with --format {saved['format']}. Add --full-refresh to change that.",
+                "conflicting_options",
+            )
+        if last and not options.format and not options.full_refresh:
+            options = replace(options, format=last.options.get("format"))
+        try:
+            return TopicHaul(self._broker, table.name, options, saved, last)
+        except sqlite3.OperationalError as error:
+            raise LoadError(
+                f"Cannot put the messages aside: {error}. Free some space, or set TMPDIR.", "disk_full"
+            ) from error
+
+    @contextmanager
+    def snapshot(self, tables: Sequence[Table] = ()) -> Iterator[DuckDBSession]:
+        """`tables` may have been fetched by another connection."""
+        session = _Session(self.connection, self.dialect, lambda name: None)
+        session.tables, session.filled = self._tables | {table.name: table for table in tables}, {}
+        with self.connection.transaction():
+            yield session
+            for name in session.temporaries:
+                session.execute(f"DROP TABLE {name}")
+
+    def interrupt(self) -> None:
+        self._broker.interrupt()
+        super().interrupt()
+
+    def close(self) -> None:
+        self._broker.close()
+        super().close()
+        self._folder.cleanup()

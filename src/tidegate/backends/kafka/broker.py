@@ -1,0 +1,203 @@
+"""A connection to a cluster: its topics, where their partitions begin and end, and the messages in between."""
+
+from __future__ import annotations
+
+import logging
+import re
+import threading
+import time
+from collections.abc import Callable, Generator, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+from urllib.parse import quote, unquote
+
+from tidegate.errors import Error, LoadError, Transient, Unreachable, UsageError, conceal, mask, missing_extra
+
+try:
+    from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
+except ImportError:
+    raise missing_extra("kafka", "Reading a topic") from None
+
+log = logging.getLogger("tidegate.kafka")
+log.addHandler(logging.NullHandler())
+
+_PATIENCE = 10.0  # seconds, unless the URL has socket.timeout.ms
+_SECRET = re.compile(r"password|secret|passphrase|\.pem$|jaas|oauthbearer\.config")
+_DEFAULTS = {
+    "client.id": "tidegate",
+    "group.id": "tidegate",  # the client wants one, but the group is never joined
+    "enable.metrics.push": "false",
+    "fetch.wait.max.ms": "20",
+    "fetch.queue.backoff.ms": "10",
+    "queued.max.messages.kbytes": "16384",
+    "fetch.max.bytes": "16777216",
+}
+_FIXED = {
+    "isolation.level": "read_committed",
+    "auto.offset.reset": "error",
+    "allow.auto.create.topics": "false",
+    "enable.auto.commit": "false",
+    "enable.auto.offset.store": "false",
+    "enable.partition.eof": "true",
+}
+_DENIALS = ("_AUTHENTICATION", "_SSL", "SASL_AUTHENTICATION_FAILED", "TOPIC_AUTHORIZATION_FAILED")
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Message:
+    partition: int
+    offset: int
+    time: int  # in microseconds since 1970; 0 if it has none
+    key: bytes | None
+    value: bytes | None
+    headers: Mapping[str, Any]
+
+
+def settings(url: str) -> dict[str, str]:
+    """The client's, from `kafka://[user:password@]host:port[,host:port][?name=value&...]`."""
+    place, _, query = url.partition("://")[2].partition("?")
+    login, _, hosts = place.rstrip("/").rpartition("@")
+    # Not by `parse_qsl`, which would turn the plus signs of a key or password into spaces.
+    written = {unquote(name): value for name, _, value in (one.partition("=") for one in query.split("&") if one)}
+    if login:
+        user, _, password = login.partition(":")
+        written = {"sasl.username": user, "sasl.password": password} | written
+    given = {name: unquote(value) for name, value in written.items()}
+    for name in filter(_SECRET.search, given):
+        for form in (written[name], given[name], quote(given[name], safe="")):
+            conceal(*((form, "***") if len(form) >= 12 else (f"{name}={form}", f"{name}=***")))
+    if not re.fullmatch(r"[\w.\[\]:-]+(,[\w.\[\]:-]+)*", hosts):
+        raise UsageError("Write kafka://host:port, and name topics with -t.", "bad_endpoint")
+    if "sasl.username" in given and "security.protocol" not in given:
+        raise UsageError("A user name needs ?security.protocol=SASL_SSL, or SASL_PLAINTEXT.", "bad_endpoint")
+    for name in (name for name, value in _FIXED.items() if given.get(name, value) != value):
+        raise UsageError(f"An exact load needs {name}={_FIXED[name]}. Take it out of the URL.", "bad_endpoint")
+    return _DEFAULTS | {"bootstrap.servers": hosts} | given | _FIXED
+
+
+class _Relay(logging.Logger):
+    """The client's complaints are about attempts that it repeats itself. What fails in the end becomes an error."""
+
+    def handle(self, record: logging.LogRecord) -> None:
+        log.debug("%s", mask(record.getMessage()))
+
+
+class Broker:
+    def __init__(self, url: str) -> None:
+        given = settings(url)
+        self._hosts = given["bootstrap.servers"]
+        self._complaints: dict[str, str] = {}
+        self._stop = threading.Event()
+        try:
+            self._client = Consumer({**given, "error_cb": self._note, "logger": _Relay(log.name)})
+        except (KafkaException, TypeError, ValueError, AttributeError) as error:
+            said = error.args[0].str() if isinstance(error, KafkaException) else error
+            raise UsageError(f"The Kafka client does not accept the URL's settings: {said}", "bad_endpoint") from None
+        stated = given.get("socket.timeout.ms", "")
+        self._patience = int(stated) / 1000 if stated.isdigit() else _PATIENCE
+        try:
+            self.cluster: str | None = self._ask(lambda wait: self._client.list_topics(timeout=wait), 0.5).cluster_id
+        except BaseException as error:
+            self.close()
+            if isinstance(error, Transient):
+                raise Unreachable(str(error), "unreachable") from None
+            raise
+
+    def _note(self, error: KafkaError) -> None:
+        self._complaints[error.name()] = error.str()
+
+    def _failure(self, error: KafkaError | None) -> Error:
+        if error:
+            self._note(error)
+        known, self._complaints = self._complaints, {}
+        for name in filter(known.get, _DENIALS):
+            return LoadError(
+                f"Kafka at {self._hosts} refused: {known[name]}. Check the URL's TLS and SASL settings, and that the"
+                " user may describe and read the topic.",
+                "no_privilege",
+            )
+        cause = next(iter(known.values()), "it does not answer")
+        return Transient(
+            f"Cannot read from Kafka at {self._hosts}: {cause}. Check the address and security.protocol.",
+            "connection_lost",
+        )
+
+    def _stop_if_asked(self) -> None:
+        if self._stop.is_set():
+            raise LoadError("Interrupted.", "interrupted")
+
+    def _ask(self, request: Callable[[float], T], wait: float = 2) -> T:
+        """In short waits, so that a refusal or a signal need not sit out the whole time."""
+        deadline = time.monotonic() + self._patience
+        self._complaints.clear()
+        while True:
+            self._stop_if_asked()
+            try:
+                return request(min(wait, self._patience))
+            except KafkaException as error:
+                self._client.poll(0.05)  # which delivers the complaints
+                is_refused = any(map(self._complaints.get, _DENIALS)) or (
+                    "_ALL_BROKERS_DOWN" in self._complaints and "refused" in self._complaints.get("_TRANSPORT", "")
+                )
+                if is_refused or time.monotonic() > deadline:
+                    raise self._failure(None if self._complaints else error.args[0]) from None
+                wait *= 2
+
+    def topics(self) -> dict[str, list[int]]:
+        """With their partitions. All are asked for, since asking for one by name can create it."""
+        found = self._ask(lambda wait: self._client.list_topics(timeout=wait)).topics
+        return {name: sorted(topic.partitions) for name, topic in found.items()}
+
+    def extents(self, topic: str) -> dict[int, range]:
+        """The offsets of each partition, up to its first open transaction."""
+        partitions = self.topics().get(topic)
+        if not partitions:
+            raise LoadError(f'The topic "{topic}" does not exist any more.', "no_such_table")
+        return {number: self._extent(TopicPartition(topic, number)) for number in partitions}
+
+    def _extent(self, partition: TopicPartition) -> range:
+        found = self._ask(lambda wait: self._client.get_watermark_offsets(partition, timeout=wait))
+        if found is None:
+            raise self._failure(None)
+        return range(*found)
+
+    def read(self, topic: str, wanted: Mapping[int, range]) -> Generator[Message, None, None]:
+        """Each partition's committed messages in order. It raises rather than end early."""
+        ends = {number: offsets.stop for number, offsets in wanted.items() if offsets}
+        self._client.assign([TopicPartition(topic, number, wanted[number].start) for number in ends])
+        try:
+            while ends:
+                record = self._next()
+                number, offset, error = record.partition(), record.offset(), record.error()
+                if error and error.code() == KafkaError._AUTO_OFFSET_RESET:
+                    raise Transient("Retention removed messages while they were being read.", "log_gap")
+                if error and error.code() != KafkaError._PARTITION_EOF:
+                    raise self._failure(error)
+                if number not in ends:
+                    continue
+                if error and offset < ends[number]:
+                    raise Transient(f"Partition {number} ended before offset {ends[number]}.", "source_changed")
+                if not error and offset < ends[number]:
+                    stamp, headers = max(record.timestamp()[1], 0) * 1000, dict(record.headers() or ())
+                    yield Message(number, offset, stamp, record.key(), record.value(), headers)
+                if offset >= ends[number] - 1:
+                    del ends[number]
+                    self._client.incremental_unassign([TopicPartition(topic, number)])
+        finally:
+            self._client.unassign()
+
+    def _next(self) -> Any:
+        deadline = time.monotonic() + self._patience * 3  # a fetch may be large
+        while time.monotonic() < deadline:
+            self._stop_if_asked()
+            if (record := self._client.poll(0.2)) is not None:
+                return record
+        raise self._failure(None)
+
+    def interrupt(self) -> None:
+        self._stop.set()
+
+    def close(self) -> None:
+        self._client.close()

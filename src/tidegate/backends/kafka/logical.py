@@ -1,0 +1,205 @@
+"""Kafka Connect's schemas and Debezium's logical types, into neutral types and the text form of values."""
+
+from __future__ import annotations
+
+import re
+from base64 import b64decode
+from collections.abc import Callable
+from datetime import date
+from decimal import Decimal
+from functools import partial
+from typing import Any
+from uuid import UUID
+
+from tidegate.backends.kafka.documents import DECIMAL, JSON, Number, Typed, Unreadable, dump, inferred
+from tidegate.schema import BOOL, DOUBLE, INSTANT, TEXT, Kind, Type
+from tidegate.values import text
+
+Schema = dict[str, Any]
+Convert = Callable[[Any], Typed]
+
+_DATE, _BINARY, _UUID = Type(Kind.DATE), Type(Kind.BINARY), Type(Kind.UUID)
+_INTERVAL, _TIMETZ = Type(Kind.INTERVAL, 6), Type(Kind.TIMETZ, 6)
+_EPOCH, _DAYS_IN_400_YEARS = date(1970, 1, 1).toordinal(), 146_097
+# What the PostgreSQL connector sends for them, whatever the unit.
+_ENDLESS_STAMPS = {9223372036825200000: "infinity", -9223372036832400000: "-infinity"}
+_ENDLESS_DAYS = {-2147472692: "infinity", -2147472691: "-infinity"}
+_UNITS = {"": 3, "Micro": 6, "Nano": 9}
+_ISO_INTERVAL = re.compile(r"P(-?\d+Y)?(-?\d+M)?(-?\d+D)?(T(-?\d+H)?(-?\d+M)?(-?\d+(\.\d{1,6})?S)?)?")
+
+
+def _only(kind: type, value: Any) -> Any:
+    if type(value) is not kind:
+        raise ValueError(value)
+    return value
+
+
+def _bytes(value: Any) -> bytes:
+    return b64decode(_only(str, value), validate=True)
+
+
+def _decimal(value: Any, scale: int) -> str:
+    if type(value) is not str:  # the converter's decimal.format is NUMERIC
+        return f"{Decimal(value if isinstance(value, Number) else _only(int, value)):f}"
+    if abs(scale) > 20_000:
+        raise ValueError(scale)
+    sign, digits, _ = Decimal(int.from_bytes(_bytes(value), signed=True)).as_tuple()
+    return f"{Decimal((sign, digits, -scale)):f}"
+
+
+def _day(days: int) -> tuple[str, str]:
+    """The date and its era. Python's years end at 9999, but the calendar repeats."""
+    cycles, rest = divmod(days + _EPOCH - 1, _DAYS_IN_400_YEARS)
+    day = date.fromordinal(rest + 1)
+    year = day.year + 400 * cycles
+    return f"{year if year > 0 else 1 - year:04}-{day.month:02}-{day.day:02}", "" if year > 0 else " BC"
+
+
+def _clock(ticks: int, digits: int) -> str:
+    seconds, part = divmod(abs(ticks), 10**digits)
+    fraction = f".{part:0{digits}}".rstrip("0") if part else ""
+    return f"{'-' * (ticks < 0)}{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}{fraction}"
+
+
+def _date(value: Any) -> Typed:
+    return _DATE, _ENDLESS_DAYS.get(_only(int, value)) or "".join(_day(value))
+
+
+def _time(digits: int, value: Any) -> Typed:
+    """MySQL's are spans, which may be negative or longer than a day."""
+    fits = 0 <= _only(int, value) <= 86_400 * 10**digits
+    return _in_microseconds(Kind.TIME, digits, value) if fits else TEXT, _clock(value, digits)
+
+
+def _timestamp(digits: int, value: Any) -> Typed:
+    if _only(int, value) in _ENDLESS_STAMPS:
+        return Type(Kind.TIMESTAMP, 6), _ENDLESS_STAMPS[value]
+    days, ticks = divmod(value, 86_400 * 10**digits)
+    day, era = _day(days)
+    return _in_microseconds(Kind.TIMESTAMP, digits, value), f"{day} {_clock(ticks, digits)}{era}"
+
+
+def _in_microseconds(kind: Kind, digits: int, ticks: int) -> Type:
+    return Type(kind, 9 if digits == 9 and ticks % 1000 else 6)
+
+
+def _iso(type: Type, spell: Callable[[str], str], value: Any) -> Typed:
+    """What the type cannot hold, such as nanoseconds, stays the text that it is."""
+    if _only(str, value) in ("infinity", "-infinity"):
+        return type, value
+    try:
+        return type, spell(value)
+    except (ValueError, OverflowError):
+        return TEXT, value
+
+
+def _matching(pattern: str | re.Pattern[str], value: str) -> str:
+    if not re.fullmatch(pattern, value):
+        raise ValueError(value)
+    return value
+
+
+def _iso_time(value: str) -> str:
+    return _matching(r"\d\d:\d\d:\d\d(\.\d{1,6})?", value.removesuffix("Z"))
+
+
+def _zoned_time(value: str) -> str:
+    return _matching(r"\d\d:\d\d:\d\d(\.\d{1,6})?[+-]\d\d(:\d\d)?", value.replace("Z", "+00"))
+
+
+def _duration(digits: int, value: Any) -> Typed:
+    ticks = Decimal(value if isinstance(value, Number) else _only(int, value))
+    if ticks.adjusted() > 19 or ticks != int(ticks):
+        raise ValueError(value)
+    hours, minutes, seconds = _clock(abs(int(ticks)), digits).split(":")
+    sign, type = "-" * (ticks < 0), TEXT if digits == 9 and ticks % 1000 else _INTERVAL
+    return type, f"PT{sign}{int(hours)}H{sign}{int(minutes)}M{sign}{Decimal(seconds):f}S"
+
+
+def _float(type: Type, value: Any) -> Typed:
+    is_spelled = isinstance(value, Number) or value in ("NaN", "Infinity", "-Infinity")
+    return type, str(value if is_spelled else _only(int, value)).replace("E", "e")
+
+
+def _integer(type: Type, value: Any) -> Typed:
+    fits = _only(int, value).bit_length() < (type.size or 64) or value == -(2 ** ((type.size or 64) - 1))
+    return (type, str(value)) if fits else inferred(value)
+
+
+def _list(item: Type, convert: Convert, value: Any) -> Typed:
+    items = [(item, None) if one is None else convert(one) for one in _only(list, value)]
+    if any(type != item for type, _ in items):
+        item = TEXT
+    texts = (("t" if one else "f") if isinstance(one, bool) else one for _, one in items)
+    return Type(Kind.LIST, item=item), text.dump_list([None] * len(items), texts, item)
+
+
+def _decoded(schema: Schema, value: Any) -> Any:
+    """A nested value with its logical types spelled out."""
+    kind = schema["type"]
+    if value is None or kind == "map":
+        return value
+    if kind == "array":
+        return [_decoded(schema["items"], item) for item in _only(list, value)]
+    if kind == "struct" and schema.get("name") not in _NAMED:
+        return _only(dict, value) | {one["field"]: _decoded(one, value.get(one["field"])) for one in schema["fields"]}
+    if "name" not in schema:
+        return value
+    type, spelled = converter(schema)[1](value)
+    return Number(spelled) if type and type.kind in (Kind.INT, Kind.DECIMAL) else spelled
+
+
+def _spelled(type: Type, spell: Callable[[Any], str | bool]) -> tuple[Type, Convert]:
+    return type, lambda value: (type, spell(value))
+
+
+def _from_iso(type: Type, spell: Callable[[str], str]) -> tuple[Type, Convert]:
+    return type, partial(_iso, type, spell)
+
+
+_OURS, _CONNECT = "io.debezium.time.", "org.apache.kafka.connect.data."
+_NAMED: dict[str | None, tuple[Type, Convert]] = {
+    **{f"{_OURS}{unit}Time": (Type(Kind.TIME, 6), partial(_time, n)) for unit, n in _UNITS.items()},
+    **{f"{_OURS}{unit}Timestamp": (Type(Kind.TIMESTAMP, 6), partial(_timestamp, n)) for unit, n in _UNITS.items()},
+    **{f"{_OURS}{unit}Duration": (_INTERVAL, partial(_duration, n)) for unit, n in _UNITS.items() if unit},
+    f"{_OURS}Date": (_DATE, _date),
+    f"{_OURS}ZonedTimestamp": _from_iso(INSTANT, text.timestamp),
+    f"{_OURS}ZonedTime": _from_iso(_TIMETZ, _zoned_time),
+    f"{_OURS}Interval": _from_iso(_INTERVAL, partial(_matching, _ISO_INTERVAL)),
+    f"{_OURS}IsoDate": _from_iso(_DATE, lambda value: date.fromisoformat(value.removesuffix("Z")).isoformat()),
+    f"{_OURS}IsoTime": _from_iso(Type(Kind.TIME, 6), _iso_time),
+    f"{_OURS}IsoTimestamp": _from_iso(Type(Kind.TIMESTAMP, 6), lambda value: text.timestamp(value.removesuffix("Z"))),
+    "io.debezium.data.Json": _spelled(JSON, partial(_only, str)),
+    "io.debezium.data.Uuid": _spelled(_UUID, lambda value: str(UUID(value))),
+    "io.debezium.data.VariableScaleDecimal": _spelled(DECIMAL, lambda value: _decimal(value["value"], value["scale"])),
+}
+_NAMED |= {f"{_CONNECT}{name}": _NAMED[f"{_OURS}{name}"] for name in ("Date", "Time", "Timestamp")}
+_INTEGERS = {f"int{bits}": Type(Kind.INT, max(bits, 16)) for bits in (8, 16, 32, 64)}
+_FLOATS = dict.fromkeys(("float", "float32"), Type(Kind.FLOAT, 32)) | dict.fromkeys(("double", "float64"), DOUBLE)
+_PLAIN: dict[str, tuple[Type, Convert]] = {
+    **{name: (type, partial(_integer, type)) for name, type in _INTEGERS.items()},
+    **{name: (type, partial(_float, type)) for name, type in _FLOATS.items()},
+    "boolean": _spelled(BOOL, partial(_only, bool)),
+    "string": _spelled(TEXT, partial(_only, str)),
+    "bytes": _spelled(_BINARY, lambda value: "\\x" + _bytes(value).hex()),
+}
+
+
+def converter(schema: Schema) -> tuple[Type, Convert]:
+    """A field's declared type, and what gives each value, with a wider type if it needs one."""
+    name, kind, parameters = schema.get("name"), schema["type"], schema.get("parameters") or {}
+    if name == f"{_CONNECT}Decimal":
+        scale, size = int(parameters["scale"]), int(parameters.get("connect.decimal.precision", 0))
+        type = Type(Kind.DECIMAL, size, scale) if 0 <= scale <= size > 0 else DECIMAL
+        return _spelled(type, partial(_decimal, scale=scale))
+    if name == "io.debezium.data.Bits":
+        length = int(parameters.get("length", 0))
+        width = length if length < 2**31 - 1 else 0  # which stands for a varying length
+        return _spelled(TEXT, lambda value: f"{int.from_bytes(_bytes(value), 'little'):b}".zfill(width))
+    if known := _NAMED.get(name) or _PLAIN.get(kind):
+        return known
+    if kind == "array" and (item := converter(schema["items"]))[0].kind not in (Kind.LIST, Kind.JSON):
+        return Type(Kind.LIST, item=item[0]), partial(_list, *item)
+    if kind in ("array", "struct", "map"):
+        return _spelled(JSON, lambda value: dump(_decoded(schema, value)))
+    raise Unreadable(f'its schema has the unknown type "{kind}"')

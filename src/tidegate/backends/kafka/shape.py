@@ -1,0 +1,139 @@
+"""The table that a topic describes: its key, and for each column a type that holds all its values so far."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from tidegate.backends.kafka.decoding import TOMBSTONE, Change, Row
+from tidegate.backends.kafka.documents import Unreadable, Value, joined
+from tidegate.changes import DELETE, TRUNCATE, UPSERT
+from tidegate.errors import UsageError
+from tidegate.options import TableOptions
+from tidegate.schema import TEXT, Column, Table, TableName, Type
+from tidegate.state import Details
+
+MOST_COLUMNS = 1000
+_UNTYPED = "any"
+
+Values = dict[str, Value]
+
+
+def _native(type: Type | None) -> str:
+    if type is None:
+        return _UNTYPED
+    sizes = ",".join(str(one) for one in (type.size, type.scale) if one is not None)
+    return f"list of {_native(type.item)}" if type.item else f"{type.kind}({sizes})".removesuffix("()")
+
+
+class Shape:
+    def __init__(self, options: TableOptions, saved: dict[str, Any] | None, last: Details | None) -> None:
+        self._options = options
+        self.follows_deletes = options.mode != "append" and (options.deletes != "ignore" or options.full_refresh)
+        self.key: tuple[str, ...] | None = options.key or None  # None until a message has shown it
+        self._types: dict[str, Type | None] = {}
+        self._natives: dict[str, str] = {}
+        if saved:
+            self.key = self.key or (None if saved["key"] is None else tuple(saved["key"]))
+            for name, type, native in saved["columns"]:
+                self._types[name], self._natives[name] = type and Type.load(type), native
+        elif last:
+            self.key = self.key or last.key
+        for one in (last.inputs or last.columns) if last and not saved else ():
+            is_untyped = one.source_native == _UNTYPED and one.type == TEXT
+            self._types[one.name], self._natives[one.name] = None if is_untyped else one.type, one.source_native
+
+    def dump(self) -> dict[str, Any]:
+        columns = [[name, type and type.dump(), self._natives[name]] for name, type in self._types.items()]
+        return {"key": self.key, "columns": columns}
+
+    def table(self, name: TableName) -> Table:
+        key = self.key or ()
+        # A key may be NULL in a later message, so no column is promised to have a value.
+        columns = tuple(Column(one, type or TEXT, self._natives[one]) for one, type in self._types.items())
+        return Table(name, columns, (key,) if key else ())
+
+    def steps(self, change: Change, format: str | None) -> list[tuple[str, Values]]:
+        """What the change does to the table: a kind and a row, or just a key, for each step."""
+        steps = list(self._steps(change, format))
+        new = {name for _, row in steps for name in row if name not in self._types}
+        if new and len(self._types) + len(new) > MOST_COLUMNS:
+            raise Unreadable(f"it would give the table more than {MOST_COLUMNS:,} columns")
+        if new and len({name.lower() for name in (*self._types, *new)}) < len(self._types) + len(new):
+            raise Unreadable(f"two of the topic's fields differ only in case (new here: {', '.join(sorted(new))})")
+        for _, row in steps:
+            for name, (type, _) in row.items():
+                if name not in self._types or (type is not self._types[name] and type is not None):
+                    self._widen(name, type)
+        return [(kind, {name: value for name, (_, value) in row.items()}) for kind, row in steps]
+
+    def _widen(self, name: str, type: Type | None) -> None:
+        was = self._types.get(name)
+        self._types[name] = wider = joined(was, type)
+        # A column's first value is no change of type, which would have the topic read again.
+        if name not in self._natives or (was is not None and wider != was):
+            self._natives[name] = _native(wider)
+
+    def _steps(self, change: Change, format: str | None) -> Iterator[tuple[str, Row]]:
+        if change.kind == TRUNCATE:
+            yield TRUNCATE, {}
+            return
+        named = tuple(filter(None, change.key))
+        if self.key is None and (named or change.kind != TOMBSTONE):
+            self.key = named
+        if format == "debezium" and named and set(named) != set(self.key or ()) and self._options.mode != "append":
+            if self._options.key:
+                raise UsageError(
+                    f"Debezium names a deleted row by ({', '.join(named)}) alone, so --key cannot be another. Leave"
+                    " it out, or use --mode append.",
+                    "conflicting_options",
+                )
+            raise Unreadable(f"its key is ({', '.join(named)}), unlike that of the messages before it")
+        if not self.key:
+            yield from self._keyless(change, format)
+        elif change.kind == UPSERT:
+            row = self._with_key(change)
+            if change.before and (old := self._key_of(change.before)) != self._key_of(row):
+                yield DELETE, old
+            yield UPSERT, row
+        elif self.follows_deletes or named == self.key:
+            yield change.kind, self._key_of(change.before or self._named(change.key))
+
+    def _keyless(self, change: Change, format: str | None) -> Iterator[tuple[str, Row]]:
+        if change.kind == TOMBSTONE:
+            if change.key and self.follows_deletes and format != "debezium":
+                raise Unreadable("it is a tombstone, but the table has no key; name a --key, or --deletes ignore")
+            return
+        if format == "debezium" and not change.is_insert and self.follows_deletes:
+            if not change.before:
+                raise Unreadable('it has neither a key nor the old row in "before"; name a --key')
+            yield DELETE, change.before
+        if change.kind == UPSERT:
+            yield UPSERT, change.row
+
+    def _named(self, key: Row) -> Row:
+        """A bare key stands for the one key column, if it can be a value of that."""
+        if "" not in key or not self.key or len(self.key) > 1:
+            return key
+        known, (type, value) = self._types.get(self.key[0]), key[""]
+        if isinstance(value, str) and value.removeprefix("-").isdecimal() and known:
+            type = known
+        return {self.key[0]: (type, value)} if joined(known, type) == (known or type) else key
+
+    def _with_key(self, change: Change) -> Row:
+        row = change.row
+        for name in self.key or ():
+            if name not in change.key:
+                continue
+            if name not in row or name in change.unchanged:
+                row = row | {name: change.key[name]} if name in row else {name: change.key[name]} | row
+            elif row[name][1] != change.key[name][1] and not self._options.key and row[name][0] == change.key[name][0]:
+                raise Unreadable(f'its key and its value disagree on "{name}"')
+        self._key_of(row)
+        return row
+
+    def _key_of(self, row: Row) -> Row:
+        for name in self.key or ():
+            if name not in row:
+                raise Unreadable(f'it lacks the key column "{name}"')
+        return {name: row[name] for name in self.key or ()}

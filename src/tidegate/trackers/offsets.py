@@ -1,0 +1,88 @@
+"""`offsets`: take a topic's messages from where the last commit left each partition.
+
+A topic is no table: what retention removed cannot be read again. So reading it from its start deletes no row for
+being absent, unless the topic is whole, and either is the one that was loaded or a full refresh asks for that.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from tidegate.changes import Changes, Events
+from tidegate.errors import FetchAll, Refusal
+from tidegate.filters import EVERYTHING, NOTHING
+from tidegate.job import Job
+from tidegate.results import Notice
+from tidegate.source import Snapshot, Source
+from tidegate.topics import Haul, Stand, TopicFetch
+
+IS_SEQUENTIAL = True
+_CUT = "Retention has removed the topic's oldest messages"
+
+
+def mark(source: Source, job: Job) -> Callable[[Snapshot], Changes]:
+    assert isinstance(job.flow.fetch, TopicFetch)
+    haul, flow = job.flow.fetch.haul, job.flow
+    added = [change.column for change in job.layout.changes if change.change == "added"] if job.last else []
+    passed_over = [name for name in added if job.last and not job.last.recipe.selects(name)]
+    restart = job.restart or (f'old rows need their values of column "{passed_over[0]}"' if passed_over else None)
+    if haul.gap and not (job.restart and (job.restart_is_asked or job.is_empty)):
+        raise Refusal(
+            f"There is a gap: {haul.gap}. Have the producer send the rows again if it can. To carry on with what the"
+            " topic has, keeping the target's rows, run tidegate reset for this table.",
+            "log_gap",
+        )
+    if restart and not haul.from_start:
+        raise FetchAll("The topic must be read from its start.")
+    position = haul.position
+    watermark = ",".join(f"{partition}:{offset}" for partition, offset in position["offsets"].items())
+    changes = Changes(
+        NOTHING, restart or "", position, watermark, finds_deletes=True, is_all=True, rejects=haul.rejects
+    )
+    changes = replace(changes, starts_over=bool(restart), warnings=tuple(_warnings(job, haul, added, restart)))
+    is_check = haul.from_start and not restart and not flow.reader.consumes
+    if not haul.is_whole and (is_check or (job.clears and not job.is_empty)):
+        what = (
+            "be compared with the target" if is_check else "replace the target's rows. Choose a new table with --into"
+        )
+        raise Refusal(f"{_CUT}, so it cannot {what}.", "topic_incomplete")
+
+    def read(snapshot: Snapshot) -> Changes:
+        assert isinstance(snapshot, Stand)
+        if is_check:
+            snapshot.fill(flow.table, haul.rows(flow.table.columns))
+            return _with(changes, job, haul.events_after(job.position) if job.position else haul.events())
+        if job.is_empty or not haul.from_start:
+            return _with(changes, job, haul.events())
+        # The target has had some of these messages, and must not get them twice.
+        if flow.key and not (flow.options.full_refresh and haul.is_whole):
+            return _with(changes, job, haul.events() if flow.mode == "append" else haul.last_events())
+        if job.position and not haul.is_whole:
+            return _with(changes, job, haul.events_after(job.position))
+        snapshot.fill(flow.table, haul.rows(flow.table.columns))
+        is_complete = haul.is_whole and (flow.options.full_refresh or job.position)
+        return replace(changes, rows=EVERYTHING, covers=EVERYTHING if is_complete else NOTHING)
+
+    return read
+
+
+def _with(changes: Changes, job: Job, events: Events | None) -> Changes:
+    if events is None:
+        return replace(changes, reason=changes.reason or "no new message")
+    events = replace(events, unchanged=events.unchanged & {column.name for column in job.layout.reads})
+    return replace(
+        changes, events=events, reason=changes.reason or f"{events.count:,} change{'s' * (events.count != 1)}"
+    )
+
+
+def _warnings(job: Job, haul: Haul, added: list[str], restart: str | None) -> Iterator[Notice]:
+    if restart and not haul.is_whole:
+        kept = "" if job.is_empty else " The target's other rows were left as they are."
+        yield Notice("topic_incomplete", f"{_CUT}, so only the rest could be read.{kept}")
+    for name in () if job.is_empty else haul.defaults.intersection(added):
+        yield Notice(
+            "column_default",
+            f'The new column "{name}" has a default, which the source may have given to old rows with no message.'
+            " They hold NULL here until they are sent again, as by an incremental snapshot.",
+        )
