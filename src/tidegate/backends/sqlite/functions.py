@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import re
 import sqlite3
+from collections.abc import Callable
 from datetime import UTC, date, datetime, timedelta
-from hashlib import blake2b, md5
+from functools import partial
+from hashlib import blake2b, md5, sha256
+from typing import Any
 
 from tidegate.cursors import version_time
 
@@ -47,9 +50,9 @@ def _fingerprint(*values: object) -> bytes:
     return blake2b(repr(values).encode(), digest_size=16).digest()
 
 
-def _range(*values: object) -> int:
+def _range(digest: Callable[..., Any], *values: object) -> int:
     joined = "|".join("" if value is None else str(value) for value in values)
-    return int(md5(joined.encode(), usedforsecurity=False).hexdigest()[:15], 16)
+    return int(digest(joined.encode(), usedforsecurity=False).hexdigest()[:15], 16)
 
 
 class _Digest:
@@ -66,7 +69,8 @@ class _Digest:
 def register(driver: sqlite3.Connection) -> None:
     driver.create_function("tidegate_instant", 1, instant, deterministic=True)
     driver.create_function("tidegate_fingerprint", -1, _fingerprint, deterministic=True)
-    driver.create_function("tidegate_range", -1, _range, deterministic=True)
+    driver.create_function("tidegate_range", -1, partial(_range, md5), deterministic=True)
+    driver.create_function("tidegate_sha256_range", -1, partial(_range, sha256), deterministic=True)
     driver.create_function("tidegate_in_utc", 2, _in_utc, deterministic=True)
     driver.create_function("tidegate_just_after", 1, _just_after, deterministic=True)
     driver.create_function("tidegate_from_instant", 1, _from_instant, deterministic=True)
