@@ -105,13 +105,13 @@ def peek(connection: Connection, name: str, until: int, starting: Callable[[int]
         starting(slot.confirmed)
         options = f"'proto_version', '1', 'publication_names', '{publication.NAME}'"
         rows = f"SELECT data FROM pg_logical_slot_peek_binary_changes('{read}', '{shown(until)}', NULL, {options})"
-        at = _COPY_HEADER
+        at, length_at = _COPY_HEADER, struct.Struct(">2xI").unpack_from
         with closing(copy.read_binary(connection, rows)) as chunks:
             for chunk in chunks:
                 messages, data = [], bytes(chunk.data)
                 for _ in range(chunk.rows):
                     start = at + _ROW_HEADER
-                    at = start + int.from_bytes(data[start - 4 : start])
+                    at = start + length_at(data, at)[0]
                     messages.append(data[start:at])
                 yield messages
                 at = 0
