@@ -38,6 +38,7 @@ def resolve(source: Source, name: TableName, options: TableOptions, reader: Read
         table.column(typed, "--type:")
 
     warnings = [Notice("table_caveat", caveat) for caveat in table.caveats]
+    warnings += fetch.warnings if fetch else ()
     key = choose_key(source, table, options, warnings)
     cursor = _cursor(source, table, options, warnings)
     mode = _mode(table, options, key, warnings)

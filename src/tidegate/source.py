@@ -79,6 +79,7 @@ class Fetch:
 
     since: Value | None  # None is everything
     state_version: int
+    warnings: tuple[Notice, ...] = ()
 
 
 def _value(table: Table, column: Column) -> str:

@@ -50,6 +50,11 @@ def pick_loaded(runner: Runner, wanted: Sequence[Pattern], pipeline: object) -> 
             states = [state for state in states if state.table.name == runner.source.address] or states
         if len(states) != 1:
             raise UsageError("A function stands for one table. Name it with tables.", "bad_option")
+    elif runner.source.only_table:  # and little more ties files to one
+        if not wanted:
+            states = [one for one in states if one.details and one.details.address == runner.source.address] or states
+        if len(states) != 1:
+            raise UsageError("These files stand for one table. Name it with -t.", "bad_option")
     return states
 
 
@@ -91,7 +96,7 @@ def repeat_request(runner: Runner, state: State, pipeline: Pipeline) -> Request:
         state.table,
         replace(options, folder=pipeline.folder),
         runner.reader(state.pipeline),
-        replace(state, position=None),
+        state.asking_for_all(),
         partial(_task, state.details),
     )
 

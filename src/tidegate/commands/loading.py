@@ -42,7 +42,7 @@ class Request:
         return resolve(source, self.table, self.options, self.reader, self.state)
 
     def from_start(self) -> Request:
-        return replace(self, state=self.state and replace(self.state, position=None))
+        return replace(self, state=self.state and self.state.asking_for_all())
 
 
 def state_schema(runner: Runner, target: Target) -> str:
