@@ -11,6 +11,8 @@ from tests.support.programs import MissingProgram
 from tests.support.proxy import Proxy
 from tests.support.server import PostgresServer
 
+pytest_plugins = ["tests.support.mysql_fixtures"]
+
 ORDERS = """
 CREATE TABLE orders (
     id bigserial PRIMARY KEY,

@@ -13,7 +13,7 @@ from tidegate.job import Job
 from tidegate.layout import LOAD_ID
 from tidegate.modes import Landing, mode_for
 from tidegate.modes.replay import replay
-from tidegate.reshape import reshape
+from tidegate.reshape import renew, reshape
 from tidegate.schema import Column
 from tidegate.source import Snapshot
 from tidegate.target import Transaction
@@ -75,8 +75,8 @@ def apply(
 
 def _fill(target: Transaction, job: Job, rows: Rows, advance: transfer.Advance) -> tuple[Landing, Counts]:
     """With nothing to compare with, rows go straight into the table, unless it has columns to compute."""
-    cleared = target.execute(f"DELETE FROM {target.relation(job.existing)}") if job.existing and not job.is_empty else 0
-    landing = Landing(target, reshape(target, job), job)
+    table, cleared = renew(target, job)
+    landing = Landing(target, table, job)
     failpoints.reach("altered")
     if job.layout.is_stamped or job.flow.mode == "scd2":
         stage, read = transfer.stage(rows, job.layout, target, advance)

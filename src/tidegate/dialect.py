@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from datetime import date, datetime
 from decimal import Decimal
 
@@ -25,10 +26,21 @@ def ascii_lower(name: str) -> str:
     return name.encode().lower().decode()
 
 
+@dataclass(frozen=True)
+class Sha256Ranges(Ranges):
+    """Ranges by SHA-256 in the place of MD5, for when one of the databases lacks that."""
+
+
 class Dialect(ABC):
     name: str
     title: str
+    # What CAST calls these types.
     instant_type = "TIMESTAMPTZ"
+    integer_type = "BIGINT"
+    text_type = "TEXT"
+    highest_first = "DESC NULLS LAST"
+    knows_zones = True  # whether `instant` takes another zone than UTC
+    has_md5 = True
     # Up to this many key ranges are spelled out one by one, so that an index can serve them.
     indexed_ranges = 500
 
@@ -62,6 +74,10 @@ class Dialect(ABC):
     def column(self, name: str, type: Type) -> Column:
         """A column of the nearest native type, described as this database will describe it."""
 
+    def key_column(self, name: str, type: Type) -> Column:
+        """Like `column`, where an index takes some types better than others."""
+        return self.column(name, type)
+
     @abstractmethod
     def render(self, value: str, column: Column) -> str:
         """An expression that the backend's scan turns into the text form of `value`."""
@@ -73,6 +89,10 @@ class Dialect(ABC):
     def unaltered(self, column: Column) -> str | None:
         """A pattern for all that the column keeps as it is, if it would cut or pad more than its `Type` says."""
         return None
+
+    def respells_json(self, column: Column) -> bool:
+        """Whether the column keeps a document's meaning but not its spelling."""
+        return False
 
     # Comparing
 
@@ -95,6 +115,10 @@ class Dialect(ABC):
     def digest(self, columns: Sequence[Column]) -> str:
         """An aggregate that changes when any row changes and ignores their order."""
 
+    def grouping(self, value: str, column: Column) -> str:
+        """What to put after GROUP BY or PARTITION BY so that only equal values share a group."""
+        return value
+
     def ordered(self, value: str, column: Column, kind: Kind) -> str:
         """`value` in a form that sorts as `kind` does, where the column may keep it as text."""
         if column.type.kind in (NUMBERS if kind in NUMBERS else MOMENTS):
@@ -107,6 +131,15 @@ class Dialect(ABC):
     def greatest(self, values: Sequence[str]) -> str:
         """The greatest of those that are not NULL."""
         return values[0] if len(values) == 1 else f"greatest({', '.join(values)})"
+
+    def _greatest_by(self, function: str, values: Sequence[str]) -> str:
+        """`greatest`, from a function that gives NULL if any value is."""
+        turns = (f"coalesce({', '.join([*values[at:], *values[:at]])})" for at in range(len(values)))
+        return values[0] if len(values) == 1 else f"{function}({', '.join(turns)})"
+
+    def without_zeros(self, number: str) -> str:
+        """Text that has a decimal point, less the zeros at its end, and the point if that comes last."""
+        return f"rtrim(rtrim({number}, '0'), '.')"
 
     def instant(self, value: str, kind: Kind, zone: str) -> str:
         """A timestamp as an instant, a plain one read in `zone`. NULL for "never" and "always", however spelled."""
@@ -127,15 +160,15 @@ class Dialect(ABC):
     # Filters
 
     @abstractmethod
-    def hash_range(self, columns: Sequence[Column], bits: int) -> str:
-        """The first `bits` bits of the MD5 of the columns' UTF-8 text, joined by `|`, with NULL as empty."""
+    def hash_range(self, columns: Sequence[Column], ranges: Ranges) -> str:
+        """The first `ranges.bits` bits of the hash of the columns' UTF-8 text, joined by `|`, with NULL as empty."""
 
     def range_of(self, table: Table, ranges: Ranges) -> str:
         if not ranges.columns:
-            return "CAST(0 AS BIGINT)"
+            return f"CAST(0 AS {self.integer_type})"
         if ranges.shift is not None:
             return f"(CAST({quote(ranges.columns[0])} AS BIGINT) >> {ranges.shift})"
-        return self.hash_range([table.column(name) for name in ranges.columns], ranges.bits)
+        return self.hash_range([table.column(name) for name in ranges.columns], ranges)
 
     def where(self, table: Table, rows: Filter) -> str:
         """`rows` as a condition on the bare column names of `table`."""

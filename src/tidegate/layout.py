@@ -54,6 +54,7 @@ class Layout:
     inputs: tuple[Mapped, ...] = ()  # go into the transform, if there is one
     shaper: Shaper | None = None
     zone: str = "UTC"  # of carried stamps that have none
+    dialect: Dialect | None = None  # the target's
 
     @property
     def reads(self) -> tuple[Column, ...]:

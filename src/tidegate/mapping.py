@@ -45,7 +45,7 @@ def plan_layout(
         and not shaper
         and all(one.source.native == one.target.native and not one.saved.widened for one in (*columns, *carried))
     )
-    return Layout(columns, own, changes, is_native, carried, inputs, shaper, flow.options.timezone)
+    return Layout(columns, own, changes, is_native, carried, inputs, shaper, flow.options.timezone, target.dialect)
 
 
 def _map_all(
@@ -159,8 +159,10 @@ def _carried(flow: Flow, dialect: Dialect, reads: Sequence[Mapped], needs: Mappi
     for number, name in enumerate(cursor.columns):
         source = known.get(name) or _as_read(flow.table.column(name), None, needs.get(name))[0]
         fits = source.type.kind in TIMESTAMPS and Type(source.type.kind, 6).holds(source.type)
-        slot = dialect.column(f"{OWN_PREFIX}time_{number}", Type(source.type.kind, 6) if fits else INSTANT)
-        if flow.origin.engine == dialect.title:
+        is_read_there = dialect.knows_zones or flow.options.timezone == "UTC" or source.type.kind is Kind.TIMESTAMPTZ
+        type = Type(source.type.kind, 6) if fits and is_read_there else INSTANT
+        slot = dialect.column(f"{OWN_PREFIX}time_{number}", type)
+        if flow.origin.engine == dialect.title and is_read_there:
             slot = replace(slot, type=source.type, native=source.native)
         carried.append(Mapped(source, slot, None, _record(source, source, False, slot)))
     return tuple(carried)
@@ -229,6 +231,8 @@ def _map(
         engine = "DuckDB" if flow.transform.sql else "Python"
     named = dict(flow.options.type).get(name)
     wanted = _as_kept(target.column_of_type(name, named)) if named else _nearest(engine, target.dialect, read, widened)
+    if name in flow.key and not named and engine != target.dialect.title:
+        wanted = target.dialect.key_column(name, read.type)
     record = _record(source, read, widened, wanted)
     if before is None or saved is None:
         keep = before is not None and not named and before.native != wanted.native

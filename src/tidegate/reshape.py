@@ -10,39 +10,51 @@ from tidegate.filters import EVERYTHING, NotNull
 from tidegate.job import Job
 from tidegate.layout import Mapped
 from tidegate.schema import Kind, Table
-from tidegate.target import Transaction
+from tidegate.target import Alteration, Transaction
 from tidegate.values import Misfit
 
 
 def reshape(target: Transaction, job: Job) -> Table:
     """The table as it is afterwards, its loaded columns described as the layout has them."""
-    layout, table = job.layout, job.existing
-    if table is None:
-        target.create_table(job.into, [*layout.targets, *layout.own], job.flow.index)
-        return Table(job.into, (*layout.targets, *layout.own), target.existing(job.into).keys)
-    loaded_before = job.state.details or next((other.details for other in job.others), None)
-    if loaded_before and loaded_before.index.columns and loaded_before.index != job.flow.index:
-        target.drop_index(table, loaded_before.index)
-        table = target.existing(job.into)
-    for change in layout.changes:
-        if change.change == "removed":
-            target.drop_column(table, change.column)
-            table = target.existing(job.into)
-    for column in layout.columns:
-        if column.before and column.is_retyped:
-            if job.clears or job.is_empty or _is_recomputed(job, column):
-                value = f"CAST(NULL AS {column.target.native or 'TEXT'})"
-            else:
-                _check_conversion(target, job, table, column)
-                value = target.converted(column.before, column.target)
-            target.retype(table, column.target, value)
-            table = target.existing(job.into)
-    for added in (*layout.targets, *layout.own):
-        if not table.find(added.name):
-            target.add_column(table, added)
-            table = replace(table, columns=(*table.columns, added))
-    planned = {column.name: column for column in layout.targets}
+    if job.existing is None:
+        columns = (*job.layout.targets, *job.layout.own)
+        target.create_table(job.into, columns, job.flow.index)
+        return Table(job.into, columns, target.existing(job.into).keys)
+    return _as_planned(target.alter(job.existing, _alteration(target, job, job.existing)), job)
+
+
+def renew(target: Transaction, job: Job) -> tuple[Table, int]:
+    """Like `reshape`, and leaves the table empty. Says how many rows it had."""
+    if job.existing is None or job.is_empty:
+        return reshape(target, job), 0
+    table, deleted = target.empty_and_alter(job.existing, _alteration(target, job, job.existing))
+    return _as_planned(table, job), deleted
+
+
+def _as_planned(table: Table, job: Job) -> Table:
+    planned = {column.name: column for column in job.layout.targets}
     return replace(table, columns=tuple(planned.get(column.name, column) for column in table.columns))
+
+
+def _alteration(target: Transaction, job: Job, table: Table) -> Alteration:
+    layout, index = job.layout, job.flow.index
+    before = job.state.details or next((other.details for other in job.others), None)
+    removed = tuple(change.column for change in layout.changes if change.change == "removed")
+    return Alteration(
+        index,
+        before.index if before and before.index.columns and before.index != index else None,
+        removed,
+        tuple((one.target, _new_values(target, job, table, one)) for one in layout.columns if one.is_retyped),
+        tuple(one for one in (*layout.targets, *layout.own) if not table.find(one.name) or one.name in removed),
+    )
+
+
+def _new_values(target: Transaction, job: Job, table: Table, column: Mapped) -> str | None:
+    assert column.before
+    if job.clears or job.is_empty or _is_recomputed(job, column):
+        return None
+    _check_conversion(target, job, table, column)
+    return target.converted(column.before, column.target)
 
 
 def _is_recomputed(job: Job, column: Mapped) -> bool:

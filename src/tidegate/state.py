@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -13,14 +13,14 @@ from tidegate.dialect import listed, quote
 from tidegate.errors import BusyError, Refusal
 from tidegate.filters import Value
 from tidegate.results import TableLoad
-from tidegate.schema import BIGINT, INSTANT, OWN_PREFIX, TEXT, Column, TableName, Type
+from tidegate.schema import BIGINT, INSTANT, OWN_PREFIX, TEXT, Kind, TableName, Type
 from tidegate.source import Identity, Snapshot
 from tidegate.target import Index, Transaction
 
 FORMAT = 2  # 2 added the fields of `Details` that have defaults
 RUNS_KEPT = 1000  # of each table
 
-_WHOSE = {"pipeline": TEXT, "table_schema": TEXT, "table_name": TEXT}
+_WHOSE = dict.fromkeys(["pipeline", "table_schema", "table_name"], Type(Kind.TEXT, 255))  # sized for an index
 _STATE = _WHOSE | {
     "watermark": TEXT,
     "status": TEXT,
@@ -127,6 +127,11 @@ class State:
     last_failure: str | None = None
     position: Position | None = field(default=None, repr=False)
     details: Details | None = None  # None until a run succeeds
+    # Not stored. `position`, where that was taken away so that a source which is asked in advance gives all it has.
+    set_aside: Position | None = field(default=None, repr=False)
+
+    def asking_for_all(self) -> State:
+        return replace(self, position=None, set_aside=self.position or self.set_aside)
 
 
 class StateStore:
@@ -152,15 +157,16 @@ class StateStore:
 
     def read(self, table: TableName | None = None) -> list[State]:
         """The state of every pipeline, for one table or for all."""
-        times = [
-            self._dialect.render(name, self._dialect.column(name, INSTANT)) for name in ("last_success", "last_failure")
-        ]
+        dialect = self._dialect
+        times = ", ".join(
+            f"CAST({dialect.render(name, dialect.column(name, INSTANT))} AS {dialect.text_type})"
+            for name in ("last_success", "last_failure")
+        )
         plain = ("version", "runs", "watermark", "status", "error", "error_code")
         where = self._equal({"table_schema": table.schema, "table_name": table.name}) if table else "1 = 1"
         rows = self._session.query(
-            f"SELECT pipeline, table_schema, table_name, CAST({times[0]} AS TEXT), CAST({times[1]} AS TEXT), position,"
-            f" details, {listed(plain)} FROM {self._state} WHERE {where}"
-            " ORDER BY 1, 2, 3"
+            f"SELECT pipeline, table_schema, table_name, {times}, position, details, {listed(plain)}"
+            f" FROM {self._state} WHERE {where} ORDER BY 1, 2, 3"
         )
         return [
             State(
@@ -189,9 +195,10 @@ class StateWriter(StateStore):
         super().__init__(session, schema)
 
     def create(self) -> None:
+        dialect = self._dialect
         for name, types, key in zip(self._names, (_STATE, _RUNS), ((*_WHOSE,), (*_WHOSE, "run")), strict=True):
             if self._session.describe(name) is None:
-                columns: list[Column] = [self._dialect.column(column, type) for column, type in types.items()]
+                columns = [(dialect.key_column if one in key else dialect.column)(one, types[one]) for one in types]
                 index = Index(key, unique=True, primary=True)
                 self._session.create_table(name, columns, index)
                 self._session.create_index(self._session.existing(name), index)
@@ -229,7 +236,8 @@ class StateWriter(StateStore):
         if state.runs:
             return False
         row = {**_whose(state), "version": 0, "runs": 1, "format_version": FORMAT, **values}
-        return bool(self._insert(self._state, row, f"WHERE NOT EXISTS (SELECT 1 FROM {self._state} WHERE {whose})"))
+        unless_there = f"FROM (SELECT 1) AS one WHERE NOT EXISTS (SELECT 1 FROM {self._state} WHERE {whose})"
+        return bool(self._insert(self._state, row, unless_there))
 
     def _insert(self, table: str, row: Mapping[str, Value | str | None], condition: str = "") -> int:
         values = ", ".join(map(self._literal, row.values()))

@@ -6,7 +6,7 @@ import itertools
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from tidegate.changes import Chunk
@@ -27,6 +27,17 @@ class Index:
     columns: tuple[str, ...] = ()
     unique: bool = False
     primary: bool = False  # unique from the first row on, and never NULL
+
+
+@dataclass(frozen=True)
+class Alteration:
+    """All that a load changes in the definition of a table that is there, which is mostly nothing."""
+
+    index: Index  # the one that it needs from now on
+    old_index: Index | None = None  # to be dropped
+    removed: tuple[str, ...] = ()
+    retyped: tuple[tuple[Column, str | None], ...] = ()  # each with the expression for its values, if they stay
+    added: tuple[Column, ...] = ()
 
 
 def index_name(table: TableName) -> str:
@@ -54,9 +65,33 @@ class Transaction(Snapshot):
     def write_chunks(self, relation: str, columns: Sequence[Column], chunks: Iterator[Chunk]) -> None:
         """Insert rows from a database of this kind, whose columns have the same native types."""
 
-    @abstractmethod
+    def alter(self, table: Table, alteration: Alteration) -> Table:
+        """Comes before any write to the table, and gives it as it is afterwards. Views, grants and indexes stay.
+
+        A database whose DDL is transactional needs only the steps.
+        """
+        if alteration.old_index:
+            self.drop_index(table, alteration.old_index)
+            table = self.existing(table.name)
+        for name in alteration.removed:
+            self.drop_column(table, name)
+            table = self.existing(table.name)
+        for column, value in alteration.retyped:
+            self.retype(table, column, value or f"CAST(NULL AS {column.native or 'TEXT'})")
+            table = self.existing(table.name)
+        for column in alteration.added:
+            self.add_column(table, column)
+            table = replace(table, columns=(*table.columns, column))
+        return table
+
+    def empty_and_alter(self, table: Table, alteration: Alteration) -> tuple[Table, int]:
+        """Like `alter`, and says how many rows it deleted first."""
+        deleted = self.execute(f"DELETE FROM {self.relation(table)}")
+        return self.alter(table, alteration), deleted
+
     def retype(self, table: Table, column: Column, value: str) -> None:
-        """Give a column a new type and the expression `value`. Views, grants and indexes stay."""
+        """Give a column a new type and the expression `value`."""
+        raise NotImplementedError
 
     def converted(self, old: Column, new: Column) -> str:
         """The `value` for `retype` that keeps what the column holds."""
@@ -95,6 +130,10 @@ class Transaction(Snapshot):
         name = f"{OWN_PREFIX}stage_{next(_numbers)}"
         self.create_temporary(name, definition)
         return name
+
+    def delete(self, relation: str, where: str) -> int:
+        """The relation is `t`."""
+        return self.execute(f"DELETE FROM {relation} AS t WHERE {where}")
 
     def update(self, table: Table, values: Mapping[str, str], where: str, joined: str = "") -> int:
         """Set `values` where the condition holds. The table is `t`; `joined`, if given, is `s`."""

@@ -43,7 +43,7 @@ def compare(
     advance: Callable[[int], None] = lambda rows: None,
 ) -> Comparison:
     """`read` tells what the next sync would read. Without it, the target should match this very snapshot."""
-    started, flow, ranges = time.monotonic(), job.flow, single_keys(job)
+    started, flow, ranges = time.monotonic(), job.flow, single_keys(source, job)
     live = all_of(flow.scope, job.current if flow.mode == "scd2" or table.find(DELETED_AT) else EVERYTHING)
 
     def from_source(rows: Filter) -> Rows:

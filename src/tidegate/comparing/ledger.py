@@ -74,7 +74,10 @@ class Ledger:
     def _canonical(self, rows: Rows, advance: Callable[[int], None]) -> Batches:
         layout = self._job.layout
         others = layout.targets if rows.columns == layout.sources else layout.sources
-        respelled = [column.target.native == "jsonb" != column.source.native for column in layout.columns]
+        respelled = [
+            layout.dialect and layout.dialect.respells_json(one.target) and one.target.native != one.source.native
+            for one in layout.columns
+        ]
         with closing(rows.batches()) as batches:
             for batch in batches:
                 arrays = [

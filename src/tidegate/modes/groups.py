@@ -18,7 +18,7 @@ class Groups(Append):
         def sizes(relation: str, condition: str) -> str:
             return (
                 f"(SELECT {listed(key)}, count(*) AS _tidegate_size"
-                f" FROM {relation} AS t WHERE {condition} GROUP BY {listed(key)})"
+                f" FROM {relation} AS t WHERE {condition} GROUP BY {landing.by_key()})"
             )
 
         growth = "s._tidegate_size - coalesce(t._tidegate_size, 0)"
@@ -36,7 +36,8 @@ class Groups(Append):
         """Whole groups only: `upsert` sees to the rows within one."""
         landing, key = self._landing, self._landing.flow.key
         self._target.prepare_lookup(stage, key)
-        return self._target.execute(
-            f"DELETE FROM {landing.relation} AS t WHERE {landing.where(covers)}"
-            f" AND NOT EXISTS (SELECT 1 FROM {landing.inner(stage)} AS s WHERE {landing.matching(stage, key)})"
+        return self._target.delete(
+            landing.relation,
+            f"{landing.where(covers)}"
+            f" AND NOT EXISTS (SELECT 1 FROM {landing.inner(stage)} AS s WHERE {landing.matching(stage, key)})",
         )

@@ -99,7 +99,7 @@ class History(Merge):
         was_number = column.before and column.before.type.kind in (Kind.INT, Kind.DECIMAL)
         if was_number and column.target.type.kind is Kind.TEXT:
             old, new = (
-                f"CASE WHEN {value} LIKE '%.%' THEN rtrim(rtrim({value}, '0'), '.') ELSE {value} END"
+                f"CASE WHEN {value} LIKE '%.%' THEN {dialect.without_zeros(value)} ELSE {value} END"
                 for value in (f"t.{name}", f"s.{name}")
             )
             return f"coalesce({old} <> {new}, t.{name} IS NOT NULL OR s.{name} IS NOT NULL)"

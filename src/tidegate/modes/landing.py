@@ -68,6 +68,11 @@ class Landing:
             return relation
         return f"(SELECT {listed([*self.flow.index.columns, *names])} FROM {relation})"
 
+    def by_key(self, alias: str = "") -> str:
+        """The key, for GROUP BY or PARTITION BY."""
+        grouping = self.target.dialect.grouping
+        return ", ".join(grouping(listed([name], alias), self.table.column(name)) for name in self.flow.key)
+
     def matching(self, stage: str, names: Sequence[str]) -> str:
         """`t` and `s` agree on these columns, NULL included. Plain equality, which an index serves, where it can."""
         dialect, tests = self.target.dialect, []
@@ -110,7 +115,7 @@ class Landing:
         This picks among identical rows without a row address, which not every database has.
         """
         keep = self.target.temporary(f"AS {kept}")
-        gone = self.target.execute(f"DELETE FROM {relation} AS t WHERE {condition}")
+        gone = self.target.delete(relation, condition)
         return gone - self.target.execute(
             f"INSERT INTO {relation} ({listed(names)}) SELECT {listed(names)} FROM {keep}"
         )

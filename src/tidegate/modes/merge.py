@@ -67,7 +67,7 @@ class Merge:
     def _remove(self, absent: str) -> int:
         if self._landing.job.deletes == "mark":
             return self._landing.update({DELETED_AT: self._landing.now}, absent)
-        return self._target.execute(f"DELETE FROM {self._landing.relation} AS t WHERE {absent}")
+        return self._target.delete(self._landing.relation, absent)
 
     def _unless_older(self, covers: Filter) -> str:
         """The source may hold older rows of a key beside the newest, and a partial read may have only those."""
@@ -78,14 +78,14 @@ class Merge:
     def _order(self, alias: str) -> str:
         cursor, dialect, table = self._landing.job.kept_cursor, self._target.dialect, self._landing.table
         if cursor is None:
-            return "CAST(NULL AS INTEGER)"
+            return f"CAST(NULL AS {dialect.integer_type})"
         return dialect.greatest(
             [dialect.ordered(f"{alias}.{quote(name)}", table.column(name), cursor.kind) for name in cursor.columns]
         )
 
     def _repeated_keys(self, relation: str) -> str | None:
-        key = listed(self._key)
-        repeated = self._target.temporary(f"AS SELECT {key} FROM {relation} GROUP BY {key} HAVING count(*) > 1")
+        key, by_key = listed(self._key), self._landing.by_key()
+        repeated = self._target.temporary(f"AS SELECT {key} FROM {relation} GROUP BY {by_key} HAVING count(*) > 1")
         if not self._landing.any_row(repeated):
             return None
         self._target.prepare_lookup(repeated, self._key)
@@ -94,7 +94,8 @@ class Merge:
     def _ranked(self, relation: str, repeated: str, function: str) -> tuple[str, str]:
         """The condition that finds the rows of repeated keys, and a query that ranks them, latest first."""
         among = f"EXISTS (SELECT 1 FROM {repeated} AS s WHERE {self._landing.matching(repeated, self._key)})"
-        window = f"PARTITION BY {listed(self._key, 't')} ORDER BY {self._order('t')} DESC NULLS LAST"
+        latest_first = f"{self._order('t')} {self._target.dialect.highest_first}"
+        window = f"PARTITION BY {self._landing.by_key('t')} ORDER BY {latest_first}"
         return among, f"SELECT t.*, {function} OVER ({window}) AS _tidegate_rank FROM {relation} AS t WHERE {among}"
 
     def _keep_latest(self, relation: str, names: Sequence[str]) -> int:
@@ -109,7 +110,7 @@ class Merge:
         key, row = listed(self._key), self._target.dialect.fingerprint(self._landing.columns, "t")
         draws = self._target.temporary(
             f"AS SELECT {key} FROM ({ranked}) AS t WHERE _tidegate_rank = 1"
-            f" GROUP BY {key} HAVING count(DISTINCT {row}) > 1"
+            f" GROUP BY {self._landing.by_key()} HAVING count(DISTINCT {row}) > 1"
         )
         if self._landing.any_row(draws):
             cursor = self._landing.job.kept_cursor
@@ -126,7 +127,7 @@ class Merge:
         return self._landing.rewrite(relation, names, among, f"SELECT * FROM ({ranked}) AS t WHERE _tidegate_rank = 1")
 
     def _shown(self, keys: str) -> str:
-        outputs = ", ".join(f"CAST({quote(name)} AS TEXT)" for name in self._key)
+        outputs = ", ".join(f"CAST({quote(name)} AS {self._target.dialect.text_type})" for name in self._key)
         (row,) = self._target.query(f"SELECT {outputs} FROM {keys} LIMIT 1")
         return ", ".join(
             f"{name} = {'NULL' if value is None else value}" for name, value in zip(self._key, row, strict=True)

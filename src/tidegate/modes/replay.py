@@ -70,16 +70,14 @@ def _drop(landing: Landing, staged: Staged, condition: str) -> None:
 def _drop_superseded(landing: Landing, among: list[str], stages: list[str], within: tuple[str, ...] = ()) -> None:
     """Remove from `stages` each event that a later one of `among` follows, for the same key and `within`."""
     target, key = landing.target, landing.flow.key
-    group = listed([*key, *within])
+    group, by_group = listed([*key, *within]), ", ".join([landing.by_key(), *within])
     events = " UNION ALL ".join(f"SELECT {group}, {ORDER} FROM {stage}" for stage in among)
     last = target.temporary(
-        f"AS SELECT {group}, max({ORDER}) AS {ORDER} FROM ({events}) AS e GROUP BY {group} HAVING count(*) > 1"
+        f"AS SELECT {group}, max({ORDER}) AS {ORDER} FROM ({events}) AS e GROUP BY {by_group} HAVING count(*) > 1"
     )
     if not landing.any_row(last):
         return
     target.prepare_lookup(last, [*key, *within])
     match = " AND ".join([landing.matching(last, key), *(f"t.{name} = s.{name}" for name in within)])
     for stage in stages:
-        target.execute(
-            f"DELETE FROM {stage} AS t WHERE EXISTS (SELECT 1 FROM {last} AS s WHERE {match} AND t.{ORDER} < s.{ORDER})"
-        )
+        target.delete(stage, f"EXISTS (SELECT 1 FROM {last} AS s WHERE {match} AND t.{ORDER} < s.{ORDER})")

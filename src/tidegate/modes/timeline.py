@@ -48,7 +48,7 @@ class Timeline(History):
 
     def _line(self, staged: Staged) -> str:
         landing, target, dialect, key = self._landing, self._target, self._target.dialect, listed(self._key)
-        row = dialect.fingerprint(self._tracked(), "t") if self._tracked() else "0"
+        row = dialect.fingerprint(self._tracked(), "t") if self._tracked() else "nullif(0, 1)"
         numbers = f"{ORDER}, {COMMIT}, {TIME}"
         events = [f"SELECT {key}, {numbers}, 0 AS {_GONE}, {row} AS {_ROW} FROM {staged.upserts} AS t"]
         events += [f"SELECT {key}, {numbers}, 1, NULL FROM {staged.deletes}"] if staged.deletes else []
@@ -64,15 +64,15 @@ class Timeline(History):
             f"INSERT INTO {line} SELECT {key}, {_CURRENT}, {_CURRENT}, {dialect.microseconds(self._from)}, 0, {row}"
             f" {touched} AND {self._to} IS NULL"
             f" UNION ALL SELECT {key}, {_CLOSED}, {_CLOSED}, {dialect.microseconds(f'max({self._to})')} - 1, 1, NULL"
-            f" {touched} AND {self._to} IS NOT NULL GROUP BY {key}"
+            f" {touched} AND {self._to} IS NOT NULL GROUP BY {landing.by_key()}"
         )
         return line
 
     def _spans(self, line: str) -> str:
-        key = listed(self._key)
-        by_order, by_span = (f"OVER (PARTITION BY {key} ORDER BY {column})" for column in (ORDER, _SPAN))
+        key, by_key = listed(self._key), self._landing.by_key()
+        by_order, by_span = (f"OVER (PARTITION BY {by_key} ORDER BY {column})" for column in (ORDER, _SPAN))
         committed = (
-            f"SELECT * FROM (SELECT t.*, max({ORDER}) OVER (PARTITION BY {key}, {COMMIT}) AS _tidegate_last"
+            f"SELECT * FROM (SELECT t.*, max({ORDER}) OVER (PARTITION BY {by_key}, {COMMIT}) AS _tidegate_last"
             f" FROM {line} AS t) AS t WHERE {ORDER} = _tidegate_last"
         )
         same = f"lag({_GONE}) {by_order} = {_GONE} AND ({_GONE} = 1 OR lag({_ROW}) {by_order} = {_ROW})"
@@ -81,7 +81,7 @@ class Timeline(History):
         grouped = (
             f"SELECT {key}, {_SPAN}, min({ORDER}) AS {_FIRST}, max({ORDER}) AS {ORDER}, max({_GONE}) AS {_GONE},"
             f" max(CASE WHEN _tidegate_opens = 1 THEN {TIME} END) AS {TIME}"
-            f" FROM ({numbered}) AS t GROUP BY {key}, {_SPAN}"
+            f" FROM ({numbered}) AS t GROUP BY {by_key}, {_SPAN}"
         )
         # Each starts at its commit's time, or a microsecond after the one before if that is later.
         timed = f"SELECT t.*, max({TIME} - {_SPAN}) {by_span} + {_SPAN} AS {_STARTS} FROM ({grouped}) AS t"
@@ -98,7 +98,8 @@ class Timeline(History):
 
         keys = (
             f"SELECT {any_span(f'{_FIRST} = {_CURRENT}')} AS had, {any_span(f'{_FIRST} > 0 AND {_GONE} = 0')} AS got,"
-            f" {any_span(f'{_ENDS} IS NULL AND {_GONE} = 1')} AS lost FROM {spans} GROUP BY {listed(self._key)}"
+            f" {any_span(f'{_ENDS} IS NULL AND {_GONE} = 1')} AS lost FROM {spans}"
+            f" GROUP BY {self._landing.by_key()}"
         )
         sums = ("got * (1 - had)", "got * had * (1 - lost)", "lost * (had + got - had * got)")
         (found,) = self._target.query(

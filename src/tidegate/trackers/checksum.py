@@ -13,7 +13,7 @@ from tidegate.filters import EVERYTHING, NOTHING, Ranges, in_ranges
 from tidegate.job import Job
 from tidegate.schema import Column
 from tidegate.source import Snapshot, Source
-from tidegate.trackers.ranges import even_ranges, is_shared, still_splits
+from tidegate.trackers.ranges import even_ranges, hashed_ranges, is_shared, still_splits
 
 _ENTRY = struct.Struct("<qQ")  # a range's number and digest
 _GROWTH = 4  # the table is split anew once it has grown or shrunk this many times
@@ -28,11 +28,13 @@ def _digests(snapshot: Snapshot, job: Job, ranges: Ranges, columns: Sequence[Col
     return {number: (count, (digest + count) % 2**64) for number, (count, digest) in found.items()}
 
 
-def _stored_ranges(job: Job, position: Position) -> Ranges | None:
+def _stored_ranges(snapshot: Snapshot, job: Job, position: Position) -> Ranges | None:
     """The split that the stored digests belong to, if they can still be compared."""
     if "digests" not in position or not {column.name for column in job.layout.reads} >= set(position["columns"]):
         return None
     ranges = Ranges(**position["ranges"] | {"columns": tuple(position["ranges"]["columns"])})
+    if ranges.shift is None:
+        ranges = hashed_ranges(snapshot, job, ranges.columns, ranges.bits)
     return ranges if still_splits(job, ranges) else None
 
 
@@ -59,7 +61,7 @@ def _unpack(text: str) -> dict[int, int]:
 def _read(snapshot: Snapshot, job: Job) -> Changes:
     previous, columns = job.position or {}, job.layout.reads
     names = [column.name for column in columns]
-    ranges = None if job.restart else _stored_ranges(job, previous)
+    ranges = None if job.restart else _stored_ranges(snapshot, job, previous)
     changes = Changes(EVERYTHING, "no digests are stored for these columns", gap=True)
     if ranges:
         now, changed = _compare(snapshot, job, ranges, previous)
@@ -89,7 +91,7 @@ def unsettled(snapshot: Snapshot, job: Job, position: Position) -> Position:
 
     Were the source then changed back, they would hide it. So each range that differs now is due in any case.
     """
-    ranges = _stored_ranges(job, position)
+    ranges = _stored_ranges(snapshot, job, position)
     if ranges is None:
         return {}
     _, changed = _compare(snapshot, job, ranges, position)

@@ -7,12 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 from tidegate.changes import Changes
-from tidegate.dialect import quote
+from tidegate.dialect import Dialect, quote
 from tidegate.filters import EVERYTHING, NOTHING, Filter, Ranges, all_of, in_ranges
 from tidegate.job import Job
 from tidegate.schema import Table
 from tidegate.source import Snapshot
-from tidegate.trackers.ranges import runs_of_keys
+from tidegate.trackers.ranges import hashed_ranges, runs_of_keys
 
 
 @contextmanager
@@ -32,23 +32,26 @@ def searching(
     counts_suffice = sees_all and changes.deletes_within == EVERYTHING
     ranges = runs_of_keys(target, table, job, target.estimate(table) or target.count(table))
     if ranges is None and flow.mode == "delete+insert":  # whole rows are fetched where counts differ, so narrow those
-        ranges = Ranges(tuple(column.name for column in job.layout.portable(flow.key))[:16], bits=12)
+        ranges = hashed_ranges(snapshot, job, tuple(column.name for column in job.layout.portable(flow.key)), 12)
     if not counts_suffice and (ranges is None or ranges.shift is None or len(flow.key) > 1):
         yield lambda: EVERYTHING
         return
-    split, digest = ranges or Ranges(), "0" if counts_suffice else _key_digest(flow.key[0])
+    split = ranges or Ranges()
+
+    def digest(database: Snapshot) -> str:
+        return "0" if counts_suffice else _key_digest(database.dialect, flow.key[0])
 
     def suspects() -> Filter:
-        kept = target.summarize(table, split, digest, all_of(flow.scope, job.live))
+        kept = target.summarize(table, split, digest(target), all_of(flow.scope, job.live))
         present = asked.result()
         return in_ranges(split, {number for number, summary in kept.items() if present.get(number) != summary})
 
     with ThreadPoolExecutor(1) as pool:
-        asked = pool.submit(snapshot.summarize, flow.table, split, digest, flow.scope)
+        asked = pool.submit(snapshot.summarize, flow.table, split, digest(snapshot), flow.scope)
         yield suspects
 
 
-def _key_digest(name: str) -> str:
+def _key_digest(dialect: Dialect, name: str) -> str:
     """A plain sum would let two keys that came hide two that went, so the keys are scattered first."""
-    low = f"(CAST({quote(name)} AS BIGINT) & 1048575)"
+    low = f"(CAST({quote(name)} AS {dialect.integer_type}) & 1048575)"
     return f"sum(({low} * {low} % 1000003 + 1) * ({low} + 7) % 2147483647)"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tidegate.dialect import Sha256Ranges
 from tidegate.filters import Ranges
 from tidegate.job import Job
 from tidegate.schema import Kind, Table
@@ -37,11 +38,21 @@ def runs_of_keys(snapshot: Snapshot, table: Table, job: Job, rows: int) -> Range
     return Ranges((name,), shift=max((span - 1).bit_length() - bits, 0)) if 2**bits <= span * 4 <= rows * 256 else None
 
 
+def hashed_ranges(source: Snapshot, job: Job, names: tuple[str, ...], bits: int) -> Ranges:
+    """By a hash that both databases have."""
+    has_md5 = all(dialect.has_md5 for dialect in (source.dialect, job.layout.dialect) if dialect)
+    return (Ranges if has_md5 else Sha256Ranges)(names[:16], bits=bits)
+
+
+def portable_ranges(source: Snapshot, job: Job, bits: int) -> Ranges:
+    return hashed_ranges(source, job, tuple(column.name for column in job.layout.portable(identifying(job))), bits)
+
+
 def even_ranges(snapshot: Snapshot, job: Job, rows: int) -> Ranges:
-    hashed = tuple(column.name for column in job.layout.portable(identifying(job)))[:16]
+    hashed = portable_ranges(snapshot, job, _range_bits(rows))
     if job.flow.key_is_unique:  # then a split that the source alone can compute serves too
-        hashed = job.flow.key[:16]
-    return runs_of_keys(snapshot, job.flow.table, job, rows) or Ranges(hashed, bits=_range_bits(rows))
+        hashed = hashed_ranges(snapshot, job, job.flow.key, hashed.bits)
+    return runs_of_keys(snapshot, job.flow.table, job, rows) or hashed
 
 
 def is_shared(job: Job, ranges: Ranges) -> bool:
@@ -56,9 +67,9 @@ def still_splits(job: Job, ranges: Ranges) -> bool:
     return set(ranges.columns) <= set(identifying(job)) and (job.flow.key_is_unique or is_shared(job, ranges))
 
 
-def single_keys(job: Job) -> Ranges:
+def single_keys(source: Snapshot, job: Job) -> Ranges:
     """Ranges so small that each holds one key, as far as the key's types allow."""
     name = integer_key(job)
     if name and len(job.flow.key) == 1:
         return Ranges((name,), shift=0)
-    return Ranges(tuple(column.name for column in job.layout.portable(identifying(job)))[:16], bits=60)
+    return portable_ranges(source, job, 60)

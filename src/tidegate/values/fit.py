@@ -108,7 +108,9 @@ def _convert(values: pa.Array, source: Type, target: Type) -> pa.Array:
     kind = target.kind
     if kind is Kind.TEXT:
         size = target.size
-        return values if size is None else _each(values, lambda value: value if len(value) <= size else None)
+        if size is None or (source.kind is Kind.UUID and size >= 36):
+            return values
+        return _each(values, lambda value: value if len(value) <= size else None)
     if kind is Kind.OTHER:
         return values  # the database's own parser is the judge
     if kind in NUMBERS:

@@ -7,7 +7,8 @@ import re
 from collections.abc import Sequence
 
 from tidegate.backends.brackets import bracketed, named
-from tidegate.dialect import Dialect, ascii_lower, quote
+from tidegate.dialect import Dialect, Sha256Ranges, ascii_lower, quote
+from tidegate.filters import Ranges
 from tidegate.schema import MOMENTS, NUMBERS, TEXT, Column, Kind, TableName, Type
 from tidegate.values import DEFAULT_SCALE, MOST_DIGITS
 
@@ -217,9 +218,10 @@ class DuckDBDialect(Dialect):
     def digest(self, columns: Sequence[Column]) -> str:
         return f"coalesce(sum(md5_number_lower({self._row_text(columns, '')})), 0)"
 
-    def hash_range(self, columns: Sequence[Column], bits: int) -> str:
+    def hash_range(self, columns: Sequence[Column], ranges: Ranges) -> str:
         joined = ", '|', ".join(f"CAST({quote(column.name)} AS VARCHAR)" for column in columns)
-        return f"(CAST('0x' || left(md5(concat({joined})), 15) AS BIGINT) >> {60 - bits})"
+        function = "sha256" if isinstance(ranges, Sha256Ranges) else "md5"
+        return f"(CAST('0x' || left({function}(concat({joined})), 15) AS BIGINT) >> {60 - ranges.bits})"
 
 
 def _iso_interval(value: str) -> str:

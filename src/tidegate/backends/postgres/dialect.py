@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from tidegate.dialect import Dialect, listed, quote
+from tidegate.dialect import Dialect, Sha256Ranges, listed, quote
+from tidegate.filters import Ranges
 from tidegate.schema import MOMENTS, NUMBERS, TEXT, Column, Kind, Type
 
 _SIZED = {
@@ -116,6 +117,9 @@ class PostgresDialect(Dialect):
             return f"PT0S|P{fields}"
         return {'"char"': "[[:ascii:]]?", "name": "[[:ascii:]]{0,63}|.{0,15}"}.get(native)
 
+    def respells_json(self, column: Column) -> bool:
+        return column.native == "jsonb"
+
     def equal_or_null(self, left: str, right: str) -> str:
         # IS NOT DISTINCT FROM can be neither hashed nor sorted. Arrays can, and they match NULL items.
         return f"ARRAY[{left}] = ARRAY[{right}]"
@@ -140,8 +144,9 @@ class PostgresDialect(Dialect):
             return f"CAST({value} AS numeric)"
         return super().ordered(value, column, kind)
 
-    def hash_range(self, columns: Sequence[Column], bits: int) -> str:
+    def hash_range(self, columns: Sequence[Column], ranges: Ranges) -> str:
         # concat prints a value as COPY does, which a cast does not: it would strip the padding of char(n).
         joined = ", '|', ".join(quote(column.name) for column in columns)
-        digits = f"left(md5(convert_to(concat({joined}), 'UTF8')), 15)"
-        return f"(CAST(CAST('x' || {digits} AS bit(60)) AS bigint) >> {60 - bits})"
+        data = f"convert_to(concat({joined}), 'UTF8')"
+        digits = f"encode(sha256({data}), 'hex')" if isinstance(ranges, Sha256Ranges) else f"md5({data})"
+        return f"(CAST(CAST('x' || left({digits}, 15) AS bit(60)) AS bigint) >> {60 - ranges.bits})"

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from datetime import date, timedelta
 
 from tidegate.backends.sqlite import functions
-from tidegate.dialect import Dialect, ascii_lower, quote
-from tidegate.filters import Compare, InRanges, Value
+from tidegate.dialect import Dialect, Sha256Ranges, ascii_lower, quote
+from tidegate.filters import Compare, InRanges, Ranges, Value
 from tidegate.schema import BIGINT, BOOL, DOUBLE, MOMENTS, NUMBERS, TEXT, Column, Kind, Table, TableName, Type
 
 # Names with TEXT in them, where SQLite would otherwise turn a value that looks like a number into a float.
@@ -130,10 +130,7 @@ class SQLiteDialect(Dialect):
         return f"({quote(column.name)} >= '{(test.value - timedelta(days=2)).isoformat()[:10]}' AND {exact})"
 
     def greatest(self, values: Sequence[str]) -> str:
-        if len(values) == 1:
-            return values[0]
-        turns = (f"coalesce({', '.join([*values[at:], *values[:at]])})" for at in range(len(values)))
-        return f"max({', '.join(turns)})"  # max alone gives NULL if any is
+        return self._greatest_by("max", values)
 
     def instant(self, value: str, kind: Kind, zone: str) -> str:
         return f"tidegate_in_utc({value}, {self.text(zone)})"
@@ -151,5 +148,6 @@ class SQLiteDialect(Dialect):
         # Never by BETWEEN: an integer column may hold other values, which have a range but lie in no interval.
         return f"{self.range_of(table, rows.ranges)} IN ({', '.join(map(str, rows.numbers))})"
 
-    def hash_range(self, columns: Sequence[Column], bits: int) -> str:
-        return f"(tidegate_range({', '.join(quote(column.name) for column in columns)}) >> {60 - bits})"
+    def hash_range(self, columns: Sequence[Column], ranges: Ranges) -> str:
+        function = "tidegate_sha256_range" if isinstance(ranges, Sha256Ranges) else "tidegate_range"
+        return f"({function}({', '.join(quote(column.name) for column in columns)}) >> {60 - ranges.bits})"

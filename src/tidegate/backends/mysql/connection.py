@@ -1,0 +1,271 @@
+"""One connection: its settings, statements, errors in tidegate's terms, and a watch for a server gone silent."""
+
+from __future__ import annotations
+
+import logging
+import re
+import socket
+import threading
+import time
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from importlib import import_module
+from typing import Any
+
+from tidegate.backends.mysql import drivers
+from tidegate.backends.mysql.dialect import MySQLDialect
+from tidegate.errors import Blocked, Error, LoadError, Transient, Unreachable, mask
+from tidegate.source import Row
+
+log = logging.getLogger("tidegate.sql")
+
+LOCK_WAIT = 5
+# Strict, yet it takes the zero and impossible dates that another MySQL may hold.
+_MODES = ["ANSI_QUOTES", "STRICT_ALL_TABLES", "ALLOW_INVALID_DATES", "NO_ENGINE_SUBSTITUTION", "NO_AUTO_VALUE_ON_ZERO"]
+_USERS_MODES = {"PIPES_AS_CONCAT", "NO_UNSIGNED_SUBTRACTION"}  # they shape the user's SQL and not ours, so they stay
+# A stream waits for the other database, and a transaction for the stream, each for as long as that takes.
+_SETTINGS = (
+    "time_zone = '+00:00', net_write_timeout = 86400, wait_timeout = 86400, sql_select_limit = 18446744073709551615,"
+    f" sql_big_selects = 1, sql_safe_updates = 0, sql_auto_is_null = 0, lock_wait_timeout = {LOCK_WAIT},"
+    f" innodb_lock_wait_timeout = {LOCK_WAIT}, completion_type = 0"
+)
+_MARIADB_SETTINGS = (
+    "max_statement_time = 0, idle_transaction_timeout = 0, idle_readonly_transaction_timeout = 0,"
+    " idle_write_transaction_timeout = 0"
+)
+_DENIED = {1044, 1142, 1143, 1227, 1370}
+_LOST = {0, 1053, 1152, 1158, 1159, 1160, 1161, 1927, 2002, 2003, 2006, 2013, 2026, 2027, 2055, 4031}
+_NO_VALUE = "Give the column a type that holds the value, with --type or in the target."
+_FIXES = {
+    **dict.fromkeys(_DENIED, ("no_privilege", "Grant the user that privilege; docs/mysql.md lists what it needs.")),
+    **dict.fromkeys((1021, 1114), ("disk_full", "Free some space on the server's disk, then run again.")),
+    **dict.fromkeys((1290, 1836), ("read_only", "A target must be a primary that the user may write to.")),
+    **dict.fromkeys((1317, 1969, 3024), ("cancelled", "The statement was cancelled on the server; run again.")),
+    **dict.fromkeys((1264, 1265, 1292, 1366, 1406, 1416, 3140), ("inexact_value", _NO_VALUE)),
+    **dict.fromkeys((1117, 1118), ("row_too_large", "Leave some columns out with --exclude, or --type them as TEXT.")),
+    **dict.fromkeys((1153, 1301, 2020), ("value_too_large", "Raise max_allowed_packet on the server.")),
+    **dict.fromkeys((1102, 1103, 1166), ("bad_name", "Name a table with --into; for a column, load a view.")),
+}
+
+
+def number_of(error: BaseException | None) -> int | None:
+    """The server's number for a driver's error, or for the one behind an error of ours."""
+    cause = error.__cause__ if isinstance(error, Error) else error
+    return cause.args[0] if cause and cause.args and isinstance(cause.args[0], int) else None
+
+
+def _cause(error: BaseException) -> str:
+    return str(error.args[-1] if error.args else "").rstrip(".") or "the connection is closed"
+
+
+def _connect_error(url: str, error: Exception) -> Error:
+    number, start = number_of(error), f"Cannot connect to {mask(url)}: {_cause(error)}."
+    if number in (1040, 1053, 1203, 1226):
+        return Transient(f"{start} Try again when the server takes connections.", "unreachable")
+    if number in (1044, 1045, 1130, 1698, 2059, 2061) or isinstance(error, RuntimeError):
+        return LoadError(f"{start} Check the user and password (in the URL or MYSQL_PWD).", "login_failed")
+    if number == 1049:
+        return LoadError(f"{start} Check the database's name in the URL.", "no_such_database")
+    if number == 3159 or re.search("SSL|TLS", start):
+        return LoadError(f"{start} Check ssl_mode and ssl_ca in the URL.", "tls_failed")
+    return Unreachable(f"{start} Check the host and port, and that the server is running.", "unreachable")
+
+
+class Connection:
+    """Names are quoted with `"`, times are in UTC, and each statement commits by itself outside `transaction`."""
+
+    def __init__(self, url: str, timeout: float) -> None:
+        self.url, self.timeout, self.address = url, timeout, drivers.parse(url)
+        self._kind = drivers.choose(self.address)
+        self._errors = (import_module(self._kind.module).Error, OSError)
+        try:
+            self.driver = self._kind(self.address, timeout)
+        except (*self._errors, RuntimeError) as error:
+            raise _connect_error(url, error) from None
+        self.id = int(self.driver.link.thread_id())
+        self._waiting_since: float | None = None
+        self._cut_because: Error | None = None
+        self._closed, self._closing = threading.Event(), threading.Lock()
+        # Our own handle on the socket: a driver closes its own on failure, and the number may then be reused.
+        self._socket = socket.socket(fileno=socket.dup(self.driver.fileno()))
+        threading.Thread(target=self._watch, name="tidegate-watch", daemon=True).start()
+        try:
+            self._set_up()
+        except BaseException:
+            self.close()
+            raise
+
+    def _set_up(self) -> None:
+        if self.address.needs_tls and not self.query("SHOW SESSION STATUS LIKE 'Ssl_cipher'")[0][1]:
+            raise LoadError(f"{mask(self.url)} offers no TLS, which the URL's ssl_mode requires.", "tls_failed")
+        # `zone` is the one that the application's sessions start with.
+        ((version, modes, self.zone, self.max_packet),) = self.query(
+            "SELECT version(), @@sql_mode, @@time_zone, @@max_allowed_packet LIMIT 1"
+        )
+        self.is_mariadb = "mariadb" in version.lower()
+        self.version = tuple(map(int, re.findall(r"\d+", version)[:3]))
+        if self.version < ((10, 5) if self.is_mariadb else (8, 0, 17)):
+            raise LoadError("tidegate needs MySQL 8.0.17 or MariaDB 10.5, or later.", "old_server")
+        theirs = frozenset(modes.split(","))
+        self.dialect = MySQLDialect(self.is_mariadb, theirs)
+        ours = ",".join([*_MODES, *theirs & _USERS_MODES])
+        unlimited = _MARIADB_SETTINGS if self.is_mariadb else "max_execution_time = 0"
+        self.execute(f"SET sql_mode = '{ours}', {_SETTINGS}, {unlimited}")
+
+    def another(self) -> Connection:
+        return Connection(self.url, self.timeout)
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Wraps every wait for the server."""
+        if self._closed.is_set():
+            raise self._translate(OSError())
+        self._waiting_since = time.monotonic()
+        try:
+            yield
+        except self._errors as error:
+            raise self._translate(error) from error
+        finally:
+            self._waiting_since = None
+
+    def _run(self, sql: str | bytes) -> Any:
+        if isinstance(sql, str):  # bytes are rows
+            log.debug("%s", sql)
+        with self.waiting():
+            cursor = self.driver.link.cursor()
+            cursor.execute(sql.encode(errors="replace") if isinstance(sql, str) else sql)
+            return cursor
+
+    def execute(self, sql: str | bytes) -> int:
+        return max(int(self._run(sql).rowcount), 0)
+
+    def query(self, sql: str) -> list[Row]:
+        return list(self._run(sql).fetchall())
+
+    def result_columns(self, sql: str) -> list[tuple[str, int, int, int, int]]:
+        """Each one's name, type number, length, scale and flags."""
+        cursor = self._run(sql)
+        described = zip(cursor.description, self.driver.flags(cursor), strict=True)
+        return [(one[0], one[1], one[3], one[5], flags) for one, flags in described]
+
+    def query_if_allowed(self, sql: str) -> list[Row] | None:
+        """None where the user is denied what the statement needs, or the server lacks the table or variable."""
+        try:
+            return self.query(sql)
+        except LoadError as error:
+            if number_of(error) in {*_DENIED, 1109, 1146, 1193, 1238}:
+                return None
+            raise
+
+    def stream(self, sql: str, most: int) -> Generator[Sequence[drivers.Raw], None, None]:
+        """The result, `most` rows at a time, each value as the server sent it. It raises rather than end early."""
+        log.debug("%s", sql)
+        with self.waiting():
+            take = self.driver.stream(sql.encode())
+        is_open = True
+        try:
+            while is_open:
+                with self.waiting():
+                    is_open = False  # an error ends the stream too
+                    rows = take(most)
+                    is_open = len(rows) == most
+                if rows:
+                    yield rows
+        finally:
+            if is_open:
+                self.close()  # the protocol has no way to skip the rest
+
+    @contextmanager
+    def transaction(self, isolation: str, mode: str = "READ WRITE") -> Iterator[None]:
+        try:
+            self.execute(f"SET SESSION TRANSACTION ISOLATION LEVEL {isolation}")
+            self.execute(f"START TRANSACTION {mode}")
+            yield
+            self.execute("COMMIT")
+        except BaseException:
+            with suppress(Error):
+                self.execute("ROLLBACK")
+            raise
+
+    def _translate(self, error: BaseException) -> Error:
+        if self._cut_because:
+            return self._cut_because
+        number, said = number_of(error), f"{mask(self.url)}: {_cause(error)}"
+        if number == 1213:
+            return Transient(f"{said}. Run again.", "conflict")
+        if number == 1412:
+            return Transient("The table was rewritten as the run began. Run again.", "source_changed")
+        if number == 1205:
+            fix = "Another session holds a lock on the table (see SHOW PROCESSLIST); try again when it has ended."
+            return Blocked(f"{said}. {fix}", "locked")
+        if number is None or number in _LOST or isinstance(error, OSError):
+            return Transient(f"The connection was lost: {said}. Check the server and the network.", "connection_lost")
+        code, fix = _FIXES.get(number, ("database_error", ""))
+        return LoadError(f"{said}. {fix}".strip(), code)
+
+    def _watch(self) -> None:
+        while not self._closed.wait(self.timeout / 4):
+            since = self._waiting_since
+            if since is None or time.monotonic() - since < self.timeout:
+                continue
+            at_work = self._server_is_at_work()
+            if self._waiting_since != since:
+                continue
+            if at_work:
+                self._closed.wait(self.timeout)
+            else:
+                self._cut(Transient(f"{mask(self.url)} timed out: it stopped answering. Check the network.", "timeout"))
+
+    def _aside(self, sql: str, timeout: float) -> bool:
+        """Whether a statement on a bare second connection finds rows."""
+        with (
+            closing(self._kind(self.address, timeout)) as other,
+            socket.socket(fileno=socket.dup(other.fileno())) as channel,
+        ):
+            timer = threading.Timer(timeout, _shut_down, [channel])
+            timer.start()
+            try:
+                return bool(other.link.cursor().execute(sql))
+            finally:
+                timer.cancel()
+
+    def _server_is_at_work(self) -> bool:
+        """A long query and a dead peer are equally silent."""
+        sql = (
+            f"SELECT 1 FROM information_schema.processlist WHERE id = {self.id} AND command <> 'Sleep'"
+            " AND coalesce(state, '') NOT IN ('Writing to net', 'Sending to client')"
+        )
+        try:
+            return self._aside(sql, self.timeout)
+        except self._errors as error:
+            # A server that refuses us in words (too many connections, no privilege) is alive.
+            return 1000 <= (number_of(error) or 0) < 2000
+
+    def _cut(self, because: Error) -> None:
+        with self._closing:
+            self._cut_because = because
+            _shut_down(self._socket)
+
+    def interrupt(self) -> None:
+        """Ends the session on the server too, so that its locks go at once."""
+        if self._cut_because or self._closed.is_set():
+            return
+        self._cut_because = LoadError("Interrupted.", "interrupted")
+        if self._waiting_since is not None:
+            with suppress(*self._errors):
+                self._aside(f"KILL {self.id}", 2)
+        self._cut(self._cut_because)
+
+    def close(self) -> None:
+        self._closed.set()
+        with self._closing:
+            with suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RD)  # so that no driver waits for the rest of a stream
+            with suppress(*self._errors):
+                self.driver.close()
+            self._socket.close()
+
+
+def _shut_down(channel: socket.socket) -> None:
+    with suppress(OSError):
+        channel.shutdown(socket.SHUT_RDWR)

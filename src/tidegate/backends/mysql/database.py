@@ -1,0 +1,75 @@
+"""A MySQL or MariaDB database as a source or a target."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import datetime
+
+from tidegate.backends import Access
+from tidegate.backends.mysql import activity, catalog
+from tidegate.backends.mysql.connection import Connection
+from tidegate.backends.mysql.dialect import MySQLDialect
+from tidegate.backends.mysql.reading import MySQLSnapshot
+from tidegate.backends.mysql.session import writing
+from tidegate.errors import without_password
+from tidegate.options import RunOptions, duration
+from tidegate.schema import Column, Listed, Table
+from tidegate.source import CursorFacts, Identity, OpenTransactions
+from tidegate.target import Target, Transaction
+
+
+class MySQL(Target):
+    dialect: MySQLDialect
+
+    def __init__(self, url: str, access: Access, options: RunOptions) -> None:
+        self.url, self.options = url, options
+        self.timeout = max(duration(options.timeout).total_seconds(), 0.1)
+        self.connection = Connection(url, self.timeout)
+        self.dialect = self.connection.dialect
+        try:
+            self.default_schema = self.connection.query("SELECT database()")[0][0]
+        except BaseException:
+            self.close()
+            raise
+
+    def identity(self) -> Identity:
+        """By its name alone: a server has no identifier that its replicas share."""
+        return Identity(self.dialect.title, self.default_schema)
+
+    def address(self) -> str:
+        return without_password(self.url)
+
+    def started(self) -> object:
+        return self.connection.query("SELECT @@hostname, @@port, @@datadir, @@server_id")
+
+    def tables(self) -> list[Listed]:
+        return catalog.tables(self.connection)
+
+    @contextmanager
+    def snapshot(self, tables: Sequence[Table] = ()) -> Iterator[MySQLSnapshot]:
+        with self.connection.transaction("REPEATABLE READ", "WITH CONSISTENT SNAPSHOT, READ ONLY"):
+            # This keeps ALTER and TRUNCATE out. A table that was rewritten a moment ago fails its first read.
+            for table in tables:
+                self.connection.query(f"SELECT 1 FROM {self.dialect.relation(table)} AS t LIMIT 0")
+            yield MySQLSnapshot(self.connection)
+
+    @contextmanager
+    def transaction(self) -> Iterator[Transaction]:
+        with activity.loading(self.connection), writing(self.connection) as session:
+            yield session
+
+    def cursor_facts(self, table: Table, column: Column) -> CursorFacts:
+        return activity.cursor_facts(self.connection, table, column)
+
+    def clock(self) -> datetime:
+        return activity.clock(self.connection)
+
+    def open_transactions(self) -> OpenTransactions:
+        return activity.open_transactions(self.connection, self.options.primary)
+
+    def interrupt(self) -> None:
+        self.connection.interrupt()
+
+    def close(self) -> None:
+        self.connection.close()

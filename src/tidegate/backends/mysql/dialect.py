@@ -1,0 +1,217 @@
+"""MySQL's SQL, for a session as `Connection` sets it up."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+
+from tidegate.backends.mysql import types
+from tidegate.dialect import Dialect, Sha256Ranges, quote
+from tidegate.filters import Ranges, Value
+from tidegate.schema import MOMENTS, NUMBERS, Column, Kind, Table, TableName, Type
+
+_EPOCH = "TIMESTAMP '1970-01-01 00:00:00.000000'"
+_LONGEST_KEY = 255  # characters; three such columns still fit in an index
+_UNFIT = {
+    Kind.FLOAT: r"^(NaN|-?Infinity|-0(\.0*)?)$",
+    Kind.DECIMAL: "NaN",
+    **dict.fromkeys(MOMENTS, r"BC$|infinity|^\d{5}"),
+}
+_NO_LONG_NUMBER = r"(?s:[^\d.]*([\d.]{1,15}[^\d.]+)*[\d.]{0,15})"
+
+
+@dataclass(frozen=True)
+class MySQLDialect(Dialect):
+    is_mariadb: bool = False
+    modes: frozenset[str] = frozenset()  # the server's own sql_mode, in which users write
+    stand_ins: dict[TableName, TableName] = field(default_factory=dict, compare=False)  # see `shadows`
+
+    name = "mysql"
+    title = "MySQL"  # MariaDB too: each takes the other's types as `types` spells them
+    instant_type = "DATETIME(6)"
+    integer_type = "SIGNED"
+    text_type = "CHAR"
+    highest_first = "DESC"
+    knows_zones = False  # only if its zone tables were loaded, and then only from 1970 to 2038
+    has_md5 = False  # MySQL 9.6 dropped it
+
+    @property
+    def collation(self) -> str:
+        """Under which two texts are equal only if they are the same, trailing spaces included."""
+        return "utf8mb4_nopad_bin" if self.is_mariadb else "utf8mb4_0900_bin"
+
+    def table(self, name: TableName) -> str:
+        return super().table(self.stand_ins.get(name, name))
+
+    def relation(self, table: Table) -> str:
+        return f"({self.users_sql(table.query)}\n)" if table.query else self.table(table.name)
+
+    def users_sql(self, sql: str) -> str:
+        """SQL as the server's own sql_mode reads it, respelled for ours, in which `"` quotes a name."""
+        is_literal = "NO_BACKSLASH_ESCAPES" in self.modes
+        escaped = r"\\" if is_literal else r"\\."
+
+        def respelled(token: re.Match[str]) -> str:
+            mark, inner = token[0][0], token[0][1:-1]
+            if mark == "#":
+                return f"-- {token[0]}"
+            if mark not in "'\"" or (mark == '"' and "ANSI_QUOTES" in self.modes):
+                return token[0]
+            inner = inner.replace("\\", "\\\\") if is_literal else inner
+            if mark == '"':
+                inner = re.sub(r"""(?s)\\.|""|'""", lambda one: {'""': '"', "'": "''"}.get(one[0], one[0]), inner)
+            return f"'{inner}'"
+
+        strings = "|".join(rf"{mark}(?:[^{mark}\\]|{mark}{mark}|{escaped})*{mark}" for mark in "'\"")
+        return re.sub(rf"(?s){strings}|`[^`]*`|/\*.*?\*/|(?:--\s|#)[^\n]*", respelled, sql)
+
+    def fold(self, name: str) -> str:
+        return name[:64].lower()
+
+    def text(self, value: str) -> str:
+        return super().text(value).replace("\\", "\\\\").replace("\0", "\\0")
+
+    def literal(self, value: Value | str | None) -> str:
+        if isinstance(value, datetime) and value.tzinfo:
+            value = value.astimezone(UTC).replace(tzinfo=None)
+        return super().literal(value)
+
+    def column(self, name: str, type: Type) -> Column:
+        return types.nearest(name, type)
+
+    def key_column(self, name: str, type: Type) -> Column:
+        if type.kind is Kind.TEXT and type.size and type.size <= _LONGEST_KEY:
+            return types.described(name, f"varchar({type.size})")
+        return self.column(name, type)
+
+    def render(self, value: str, column: Column) -> str:
+        """Bytes stay bytes, which in hex might not fit in a packet, and the scan shortens a FLOAT's digits."""
+        declared, type = types.declaration(column), types.stored_type(column)
+        if type.kind is Kind.BOOL:
+            return f"CASE {value} WHEN 0 THEN 'f' WHEN 1 THEN 't' ELSE {value} END"
+        if type.kind is Kind.FLOAT:
+            return f"({value} * 1e0)"  # a FLOAT prints only six digits, and a DOUBLE(m,d) only d
+        if types.base(declared) in ("bit", "year") or "zerofill" in declared:
+            return f"({value} + 0)"
+        if type.kind in (Kind.TIME, Kind.TIMESTAMP, Kind.TIMESTAMPTZ):
+            value = self.without_zeros(value) if type.size else value
+            return f"concat({value}, '+00')" if type.kind is Kind.TIMESTAMPTZ else value
+        if column.lineage and column.lineage[0].startswith(types.CHARSET):
+            # A character that Unicode lacks would come as "?". It comes as a byte that is no UTF-8 instead.
+            unicode, charset = f"CONVERT({value} USING utf8mb4)", column.lineage[0].removeprefix(types.CHARSET)
+            is_lost = f"CAST(CONVERT({unicode} USING {charset}) AS BINARY) <> CAST({value} AS BINARY)"
+            return f"CASE WHEN {is_lost} THEN x'ff' ELSE CAST({unicode} AS BINARY) END"
+        return value
+
+    def unfit(self, type: Type) -> str | None:
+        return _UNFIT.get(type.kind)
+
+    def unaltered(self, column: Column) -> str | None:
+        declared = types.declaration(column)
+        kind, sizes = types.base(declared), types.sizes(declared)
+        if kind in ("enum", "set"):
+            labels = ["".join(rf"\x{{{ord(one):x}}}" for one in label) for label in types.labels(declared)]
+            return "|".join(labels) if kind == "enum" else "".join(f"((^|,){label})?" for label in labels)
+        if kind == "binary":
+            return rf"\\x.{{{2 * sizes[0]}}}"
+        if kind in ("float", "double") and sizes:
+            return rf"-?\d+(\.\d{{0,{sizes[1]}}})?"
+        if self.respells_json(column):
+            return _NO_LONG_NUMBER
+        if kind == "char" and column.type.kind is Kind.TEXT:
+            return "(?s:.*[^ ])?"
+        return r"0|\d{4}" if kind == "year" else None
+
+    def respells_json(self, column: Column) -> bool:
+        return types.declaration(column) == "json" and not self.is_mariadb
+
+    def equal_or_null(self, left: str, right: str) -> str:
+        return f"{left} <=> {right}"
+
+    def _bytes(self, value: str, column: Column) -> str:
+        """The same for the same value, whatever the column's character set, and else different."""
+        kind = types.stored_type(column).kind
+        if kind in (Kind.TEXT, Kind.JSON):
+            value = f"CONVERT({value} USING utf8mb4)"
+        return f"CAST({self.render(value, column) if kind in NUMBERS else value} AS BINARY)"
+
+    def differ(self, columns: Sequence[Column], left: str, right: str) -> str:
+        def same(column: Column) -> str:
+            values = [f"{alias}.{quote(column.name)}" for alias in (left, right)]
+            is_plain = column.type.kind in {Kind.INT, Kind.DECIMAL, Kind.BOOL, *MOMENTS}
+            return " <=> ".join(values if is_plain else [self._bytes(value, column) for value in values])
+
+        return f"(NOT ({' AND '.join(map(same, columns))}))"
+
+    def _hash(self, value: str) -> str:
+        return f"md5({value})" if self.is_mariadb else f"sha2({value}, 256)"
+
+    def _row_hash(self, columns: Sequence[Column], prefix: str = "") -> str:
+        def part(column: Column) -> str:
+            value = self._bytes(prefix + quote(column.name), column)
+            # A long value is hashed by itself, as text beyond max_allowed_packet would turn to NULL.
+            if types.is_long(types.declaration(column)):
+                return f"ifnull({self._hash(value)}, 'N')"
+            is_free = types.stored_type(column).kind in (Kind.TEXT, Kind.BINARY)
+            return f"CAST(quote({value}) AS BINARY)" if is_free else f"ifnull({value}, 'N')"
+
+        return self._hash(f"concat_ws(_binary ',', {', '.join(map(part, columns)) or 0})")
+
+    def fingerprint(self, columns: Sequence[Column], alias: str) -> str:
+        return f"CAST(unhex(left({self._row_hash(columns, f'{alias}.')}, 32)) AS BINARY(16))"
+
+    def digest(self, columns: Sequence[Column]) -> str:
+        return f"coalesce(sum(CAST(conv(left({self._row_hash(columns)}, 16), 16, 10) AS UNSIGNED)), 0)"
+
+    def grouping(self, value: str, column: Column) -> str:
+        # A sort sees only the first max_sort_length bytes.
+        is_whole = not types.is_long(column.native) and max(types.sizes(column.native), default=0) <= _LONGEST_KEY
+        return value if is_whole else f"{self._hash(value)}, {value}"
+
+    def ordered(self, value: str, column: Column, kind: Kind) -> str:
+        if kind in NUMBERS and column.type.kind not in NUMBERS:
+            return f"CAST({value} AS DECIMAL(65,20))"
+        if kind in MOMENTS and types.stored_type(column).kind not in MOMENTS:
+            # In a statement that writes, a cast that fails is an error and not NULL.
+            plain = f"CAST(replace({value}, '+00', '') AS DATETIME(6))"
+            late = f"{value} = 'infinity' OR {value} REGEXP '^[0-9]{{5}}.*[^C]$'"
+            return (
+                f"CASE WHEN {late} THEN TIMESTAMP '9999-12-31 23:59:59.999999'"
+                f" WHEN {value} REGEXP '^[0-9]{{4}}-.*[^C]$' THEN {plain}"
+                f" WHEN {value} IS NOT NULL THEN TIMESTAMP '0001-01-01 00:00:00' END"
+            )
+        return value
+
+    def greatest(self, values: Sequence[str]) -> str:
+        return self._greatest_by("greatest", values)
+
+    def without_zeros(self, number: str) -> str:
+        return f"trim(TRAILING '.' FROM trim(TRAILING '0' FROM {number}))"
+
+    def instant(self, value: str, kind: Kind, zone: str) -> str:
+        is_real = f"{value} >= DATE '0002-01-01' AND {value} < DATE '9999-01-01'"
+        return f"CASE WHEN {is_real} THEN CAST({value} AS DATETIME(6)) END"
+
+    def just_after(self, instant: str) -> str:
+        return f"({instant} + INTERVAL 1 MICROSECOND)"
+
+    def microseconds(self, instant: str) -> str:
+        return f"timestampdiff(MICROSECOND, {_EPOCH}, greatest({instant}, {_EPOCH}))"
+
+    def from_microseconds(self, number: str) -> str:
+        return f"({_EPOCH} + INTERVAL {number} MICROSECOND)"
+
+    def hash_range(self, columns: Sequence[Column], ranges: Ranges) -> str:
+        parts = (f"ifnull({self._bytes(quote(one.name), one)}, '')" for one in columns)
+        joined = f"concat_ws(_binary '|', {', '.join(parts)})"
+        digits = f"sha2({joined}, 256)" if isinstance(ranges, Sha256Ranges) else f"md5({joined})"
+        return f"(CAST(conv(left({digits}, 15), 16, 10) AS UNSIGNED) >> {60 - ranges.bits})"
+
+    def range_of(self, table: Table, ranges: Ranges) -> str:
+        if not ranges.columns or ranges.shift is None:
+            return super().range_of(table, ranges)
+        # Bit operators take every number for unsigned.
+        value = f"CAST({quote(ranges.columns[0])} AS SIGNED)"
+        return f"CAST(if({value} < 0, ~(~{value} >> {ranges.shift}), {value} >> {ranges.shift}) AS SIGNED)"

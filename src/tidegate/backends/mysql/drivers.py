@@ -1,0 +1,189 @@
+"""What a URL says, and the two drivers behind one face: mysqlclient, in C, where it is installed; else PyMySQL."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from importlib import import_module
+from typing import Any
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+from tidegate.errors import UsageError, did_you_mean, missing_extra
+
+Raw = tuple[bytes | str | None, ...]
+_FOUND_ROWS = 2  # an UPDATE counts the rows that it matched, as in other databases
+_TLS_MODES = ("disabled", "preferred", "required", "verify_ca", "verify_identity")
+_OPTIONS = ("driver", "unix_socket", "ssl_mode", "ssl_ca", "ssl_cert", "ssl_key", "password", "charset")
+_ALIASES = {"socket": "unix_socket", "sslmode": "ssl_mode"}
+
+
+@dataclass(frozen=True)
+class Address:
+    host: str
+    port: int
+    user: str | None
+    database: str
+    password: str = field(repr=False)
+    unix_socket: str | None
+    driver: str | None
+    tls_mode: str
+    tls_files: tuple[tuple[str, str], ...]  # ca, cert and key
+
+    @property
+    def needs_tls(self) -> bool:
+        return self.tls_mode not in ("disabled", "preferred")
+
+
+def _bad(message: str) -> UsageError:
+    return UsageError(f"The MySQL URL {message}", "bad_endpoint")
+
+
+def parse(url: str) -> Address:
+    try:
+        parts = urlsplit(url)
+        port = parts.port or 3306
+        if "@" in parts.path or parts.fragment or "@" in parts.query.partition("=")[0]:
+            raise ValueError
+    except ValueError:
+        raise _bad(
+            "is malformed. Write mysql://USER@HOST:PORT/DATABASE, and percent-encode @ / ? # % in a password."
+        ) from None
+    given = {}
+    for written, value in parse_qsl(parts.query.replace("+", "%2B"), keep_blank_values=True):
+        name = written.lower().replace("-", "_")
+        name = _ALIASES.get(name, name)
+        if name not in _OPTIONS:
+            hint = did_you_mean(name, _OPTIONS) or f" Its options are: {', '.join(_OPTIONS)}."
+            raise _bad(f'has the unknown option "{written}".{hint}')
+        given[name] = value
+    files = tuple((name, given[f"ssl_{name}"]) for name in ("ca", "cert", "key") if f"ssl_{name}" in given)
+    implied = "verify_identity" if "ssl_ca" in given else "required" if files else "preferred"
+    mode = given.get("ssl_mode", implied).lower().replace("-", "_")
+    if mode not in _TLS_MODES:
+        raise _bad(f"takes one of these as its ssl_mode: {', '.join(_TLS_MODES)}.")
+    if given.get("driver") not in (None, "mysqlclient", "pymysql"):
+        raise _bad("takes mysqlclient or pymysql as its driver.")
+    for name, path in files:
+        if not os.path.isfile(path):
+            raise _bad(f"names {path} as its ssl_{name}, and there is no such file.")
+    if not parts.path.strip("/"):
+        raise _bad("names no database. Write mysql://USER@HOST:PORT/DATABASE.")
+    password = given.get("password", os.environ.get("MYSQL_PWD", ""))
+    return Address(
+        parts.hostname or "localhost",
+        port,
+        unquote(parts.username) if parts.username else None,
+        unquote(parts.path.strip("/")),
+        password if parts.password is None else unquote(parts.password),
+        given.get("unix_socket"),
+        given.get("driver"),
+        mode,
+        files,
+    )
+
+
+def _arguments(address: Address, timeout: float) -> dict[str, Any]:
+    named = {"user": address.user, "unix_socket": address.unix_socket}
+    return {name: value for name, value in named.items() if value} | {
+        "port": address.port,
+        "database": address.database,
+        "charset": "utf8mb4",
+        "autocommit": True,
+        "connect_timeout": min(max(2, round(timeout)), 86400),
+        "client_flag": _FOUND_ROWS,
+        "local_infile": False,
+    }
+
+
+def pymysql_arguments(address: Address, timeout: float) -> dict[str, Any]:
+    arguments = _arguments(address, timeout) | {"host": address.host, "password": address.password.encode()}
+    if address.needs_tls:
+        import ssl
+
+        files = dict(address.tls_files)
+        context = ssl.create_default_context(cafile=files.get("ca"))
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # the certificates that a server makes for itself fail it
+        context.check_hostname = address.tls_mode == "verify_identity"
+        context.verify_mode = ssl.CERT_NONE if address.tls_mode == "required" else ssl.CERT_REQUIRED
+        if "cert" in files:
+            context.load_cert_chain(files["cert"], files.get("key"))
+        arguments["ssl"] = context
+    return arguments | ({"ssl_disabled": True} if address.tls_mode == "disabled" else {})
+
+
+class PyMySQL:
+    name, module = "PyMySQL", "pymysql"
+
+    def __init__(self, address: Address, timeout: float) -> None:
+        arguments = pymysql_arguments(address, timeout)
+        # Its connect_timeout does not cover the wait for the server's greeting.
+        self.link = import_module(self.module).connect(**arguments, read_timeout=arguments["connect_timeout"])
+        self.link._read_timeout = None
+
+    def fileno(self) -> int:
+        return int(self.link._sock.fileno()) if self.link._sock else -1
+
+    def flags(self, cursor: Any) -> Sequence[int]:
+        """Of each column of the cursor's result."""
+        return [one.flags for one in cursor._result.fields]
+
+    def stream(self, sql: bytes) -> Callable[[int], Sequence[Raw]]:
+        """Start a query. The function gives up to so many more of its rows, unconverted."""
+        link, decoders = self.link, self.link.decoders
+        link.decoders, link.use_unicode = {}, False
+        try:
+            link.query(sql, unbuffered=True)
+        finally:
+            link.decoders, link.use_unicode = decoders, True
+        take = link._result._read_rowdata_packet_unbuffered
+        return lambda most: [row for _, row in zip(range(most), iter(take, None), strict=False)]
+
+    def close(self) -> None:
+        if self.link._result:
+            self.link._result.unbuffered_active = False  # or it would read the rest of a stream first
+        self.link.close()
+
+
+class MySQLClient(PyMySQL):
+    name, module = "mysqlclient", "MySQLdb"
+
+    def __init__(self, address: Address, timeout: float) -> None:
+        # To the C library, localhost is its default socket, whatever the port.
+        host = "localhost" if address.unix_socket else "127.0.0.1" if address.host == "localhost" else address.host
+        arguments = _arguments(address, timeout) | {"host": host, "password": address.password}
+        if address.tls_mode != "preferred":
+            arguments["ssl_mode"] = address.tls_mode.upper()
+        if address.tls_files and address.needs_tls:
+            arguments["ssl"] = dict(address.tls_files)
+        self.link = import_module(self.module).connect(**arguments, multi_statements=False)
+
+    def fileno(self) -> int:
+        return int(self.link.fileno()) if self.link.open else -1
+
+    def flags(self, cursor: Any) -> Sequence[int]:
+        return list(cursor.description_flags)
+
+    def stream(self, sql: bytes) -> Callable[[int], Sequence[Raw]]:
+        link, converter = self.link, self.link.converter
+        link.query(sql)
+        link.converter = {}
+        try:
+            return link.use_result().fetch_row  # type: ignore[no-any-return]
+        finally:
+            link.converter = converter
+
+    def close(self) -> None:
+        self.link.close()
+
+
+def choose(address: Address) -> type[PyMySQL]:
+    for driver in (MySQLClient, PyMySQL):
+        if address.driver in (None, driver.name.lower()):
+            with suppress(ImportError):
+                import_module(driver.module)
+                return driver
+    if address.driver == "mysqlclient":
+        raise _bad("asks for the driver mysqlclient, which is not installed. Run: pip install mysqlclient")
+    raise missing_extra("mysql", "MySQL or MariaDB")

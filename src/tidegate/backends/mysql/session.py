@@ -1,0 +1,247 @@
+"""A MySQL transaction that writes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from tidegate.backends.mysql import altering, catalog, clauses, shadows
+from tidegate.backends.mysql.connection import Connection, log, number_of
+from tidegate.backends.mysql.reading import MySQLSnapshot
+from tidegate.backends.mysql.shadows import Shadow
+from tidegate.backends.mysql.stages import Stages
+from tidegate.changes import Chunk
+from tidegate.dialect import listed, quote
+from tidegate.errors import BusyError, Error, LoadError, Refusal
+from tidegate.schema import OWN_PREFIX, Column, Table, TableName
+from tidegate.streams import read_ahead
+from tidegate.target import Alteration, Index, Transaction
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+_STATEMENT_BYTES = 1 << 20
+_WRITES_A_TABLE = re.compile(r'(INSERT INTO|UPDATE|DELETE (t )?FROM) "')  # a stage's name is not quoted
+
+
+@contextmanager
+def writing(connection: Connection) -> Iterator[MySQLSession]:
+    session = MySQLSession(connection)
+    with closing(session):
+        with ExitStack() as unless_committing:
+            unless_committing.callback(session.undo)
+            with connection.transaction("READ COMMITTED"):
+                yield session
+                session.sign()
+                unless_committing.pop_all()  # a COMMIT that fails may yet have happened; the receipts will tell
+        shadows.settle(connection, list(session.shadows.values()))
+
+
+class MySQLSession(MySQLSnapshot, Transaction):
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(connection)
+        self.dialect = replace(connection.dialect, stand_ins={})
+        self.shadows: dict[TableName, Shadow] = {}
+        self._replaced: set[TableName] = set()
+        self._stages = Stages(connection)
+        self._locks: list[str] = []
+        self._undoing: list[str] = []
+        self._has_written = False
+
+    @cached_property
+    def _side(self) -> Connection:
+        """For DDL, which would commit our transaction."""
+        return _for_ddl(self.connection.another())
+
+    def _prepared(self, sql: str) -> str:
+        return self._stages.resolved(sql)
+
+    def execute(self, sql: str) -> int:
+        self._has_written |= bool(_WRITES_A_TABLE.match(sql))
+        return self.connection.execute(self._prepared(sql))
+
+    def delete(self, relation: str, where: str) -> int:
+        return self.execute(f"DELETE t FROM {relation} AS t WHERE {where}")
+
+    def update(self, table: Table, values: Mapping[str, str], where: str, joined: str = "") -> int:
+        assignments = ", ".join(f"t.{quote(name)} = {value}" for name, value in values.items())
+        others = f", {joined} AS s" if joined else ""
+        return self.execute(f"UPDATE {self.relation(table)} AS t{others} SET {assignments} WHERE {where}")
+
+    def lock(self, name: TableName) -> None:
+        """The lock is the connection's, like the transaction, so neither outlives the other."""
+        lock = self.dialect.text(shadows.tag(name))
+        if not self.query(f"SELECT get_lock({lock}, 1)")[0][0]:
+            holder = self.query(f"SELECT is_used_lock({lock})")[0][0]
+            is_ending = not holder or self.query(
+                f"SELECT 1 FROM information_schema.processlist WHERE id = {holder} AND command = 'Killed'"
+            )
+            if not (is_ending and self.query(f"SELECT get_lock({lock}, 60)")[0][0]):
+                raise BusyError(
+                    f"Another run (connection {holder}) is loading this table. Try again when it has ended."
+                )
+        self._locks.append(lock)
+        if name not in self.shadows and (left := shadows.left_for(self.connection, name)):
+            shadows.settle(self._side, left)
+
+    def write(self, relation: str, columns: Sequence[Column], batches: Iterator[pa.RecordBatch]) -> None:
+        """By INSERT: LOAD DATA LOCAL is often disabled, and makes warnings of errors."""
+        from tidegate.backends.mysql import values
+
+        start = self._prepared(f"INSERT INTO {relation} ({listed(column.name for column in columns)}) VALUES ")
+        self._has_written |= bool(_WRITES_A_TABLE.match(start))
+        log.debug("%s...", start)
+        head = start.encode()
+        room = self.connection.max_packet - len(head) - 1024
+
+        def statements() -> Generator[bytes, None, None]:
+            for batch in batches:
+                yield from (head + rows for rows in values.tuples(batch, columns, min(_STATEMENT_BYTES, room), room))
+
+        with closing(read_ahead(statements(), 2)) as ahead:
+            for statement in ahead:
+                self.connection.execute(statement)
+
+    def write_chunks(self, relation: str, columns: Sequence[Column], chunks: Iterator[Chunk]) -> None:
+        self.write(relation, columns, (chunk.data for chunk in chunks))
+
+    def definitions(self, columns: Sequence[Column]) -> str:
+        return ", ".join(clauses.column(self.dialect, column) for column in columns)
+
+    def create_temporary(self, name: str, definition: str) -> None:
+        try:
+            self._stages.create(name, definition)
+        except LoadError as error:
+            if number_of(error) != 1118:
+                raise
+            _for_ddl(self.connection)
+            self._stages.create(name, definition)
+
+    def prepare_lookup(self, relation: str, names: Sequence[str]) -> None:
+        self._stages.index(relation, names)
+
+    def ensure_schema(self, name: str) -> None:
+        if not self.query(f"SELECT 1 FROM information_schema.schemata WHERE schema_name = {self.dialect.text(name)}"):
+            self._side.execute(f"CREATE DATABASE IF NOT EXISTS {quote(name)} CHARACTER SET utf8mb4")
+
+    def create_table(self, name: TableName, columns: Sequence[Column], index: Index) -> None:
+        """The index comes first, as InnoDB keeps the rows in it."""
+        definition = clauses.new_table(self.dialect, Table(name, tuple(columns)), index)
+        if name.name.startswith(OWN_PREFIX):  # while empty, these say nothing
+            self._side.execute(f"CREATE TABLE IF NOT EXISTS {self.dialect.table(name)} {definition}")
+            return
+        # Found only by the RENAME, this would be too late to roll back.
+        if name.name.endswith(" ") or max(name.name) > "\uffff" or len(re.sub(r"[ -/:-@]", "@0000", name.name)) > 240:
+            raise LoadError(f'MySQL takes no table named "{name.name}". Give it another name with --into.', "bad_name")
+        self._side.execute(f"CREATE TABLE {self._shadow(name)} {definition}")
+
+    def _shadow(self, name: TableName) -> str:
+        """From now on, the name stands for its shadow."""
+        shadow = self.shadows[name] = Shadow.of(name)
+        shadows.create_receipt(self._side, shadow)
+        self.dialect.stand_ins[name] = shadow.part("new")
+        return self.dialect.table(name)
+
+    def converted(self, old: Column, new: Column) -> str:
+        return altering.converted(self.dialect, old, new)
+
+    def alter(self, table: Table, alteration: Alteration) -> Table:
+        after, old = clauses.altered(table, alteration), self.relation(table)
+        # No new primary key: the rows that are there may repeat a key until the mode has taken them over.
+        if self._redefine(table, replace(alteration, index=Index(alteration.index.columns))):
+            written = set(altering.written_columns(self.connection, table)) - set(alteration.removed)
+            values = {name: quote(name) for name in table.names if name in written}
+            values |= {column.name: value or "NULL" for column, value in alteration.retyped}
+            outputs = ", ".join(values.values())
+            self.execute(f"INSERT INTO {self.relation(table)} ({listed(values)}) SELECT {outputs} FROM {old}")
+        return after
+
+    def empty_and_alter(self, table: Table, alteration: Alteration) -> tuple[Table, int]:
+        old = self.relation(table)
+        if not alteration.old_index:  # then the index may be made in place, on the old rows
+            alteration = replace(alteration, index=Index(alteration.index.columns))
+        if self._redefine(table, alteration):  # readers keep the old rows until the swap
+            return clauses.altered(table, alteration), self.query(f"SELECT count(*) FROM {old}")[0][0]
+        return clauses.altered(table, alteration), self.execute(f"DELETE FROM {old}")
+
+    def _redefine(self, table: Table, alteration: Alteration) -> bool:
+        """Says whether that made a shadow, which is empty."""
+        connection, relation = self.connection, self.relation(table)
+        altering.require_sound(connection, table, alteration)
+        stored = catalog.indexes(connection, table.name)
+        changes = ", ".join(clauses.changes(self.dialect, table, stored, alteration))
+        if not changes:
+            return False
+        tie = altering.ties(connection, table)
+        is_worth_a_copy = (alteration.added or alteration.retyped) and (
+            self.estimate(table) or 0
+        ) < altering.MOST_COPIED
+        if altering.is_harmless(table, alteration) and not self._has_written and (tie or not is_worth_a_copy):
+            with self._between_transactions():
+                shadows.without_long_wait(_for_ddl(connection), f"ALTER TABLE {relation} {changes}")
+            self._undoing += [f"ALTER TABLE {relation} DROP COLUMN {quote(one.name)}" for one in alteration.added]
+            return False
+        if tie:
+            raise Refusal(
+                f"The target table has {tie}, so tidegate cannot rebuild it, and MySQL cannot alter it within a"
+                f" transaction. Make the change yourself, then run again: ALTER TABLE {relation} {changes}".replace(
+                    '"', "`"
+                ),
+                "schema_change",
+            )
+        self._require_no_reader(relation)
+        self._replaced.add(table.name)
+        shadow = self._shadow(table.name)
+        self._side.execute(f"CREATE TABLE {shadow} LIKE {relation}")
+        self._side.execute(f"ALTER TABLE {shadow} {changes}")
+        return True
+
+    @contextmanager
+    def _between_transactions(self) -> Iterator[None]:
+        """Only before the first write, when all that there is to commit is in temporary tables."""
+        self.connection.execute("COMMIT")
+        yield
+        self.connection.execute("START TRANSACTION")
+
+    def _require_no_reader(self, relation: str) -> None:
+        """A reader that would hold up the swap is better met now, while nothing has changed."""
+        if not self._has_written:
+            with self._between_transactions():
+                try:
+                    shadows.without_long_wait(self.connection, f"LOCK TABLES {relation} WRITE")
+                except LoadError as error:
+                    if error.code != "no_privilege":
+                        raise
+                self.connection.execute("UNLOCK TABLES")
+
+    def sign(self) -> None:
+        for name, shadow in self.shadows.items():
+            shadows.sign(self.connection, shadow, name.name, name in self._replaced)
+
+    def undo(self) -> None:
+        """After a rollback. Columns are dropped only by a connection that still has the table's lock."""
+        with suppress(Error):
+            if self.shadows:
+                shadows.drop(self._side, list(self.shadows.values()))
+            for statement in self._undoing:
+                shadows.without_long_wait(self.connection, statement)
+
+    def close(self) -> None:
+        with suppress(Error):
+            self._stages.close()
+        with suppress(Error):
+            for lock in self._locks:
+                self.connection.query(f"SELECT release_lock({lock})")
+        if "_side" in vars(self):
+            self._side.close()
+
+
+def _for_ddl(connection: Connection) -> Connection:
+    """Where the user may: no TIMESTAMP that sets itself, and no refusal of a wide table whose rows may well fit."""
+    for setting in ("explicit_defaults_for_timestamp = 1", "innodb_strict_mode = 0"):
+        connection.query_if_allowed(f"SET SESSION {setting}")
+    return connection

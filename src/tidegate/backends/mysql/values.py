@@ -1,0 +1,113 @@
+"""Rows on the wire: from what `render` selects to batches of text, and from those to INSERT statements."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tidegate.backends.mysql import types
+from tidegate.errors import LoadError
+from tidegate.schema import MOMENTS, NUMBERS, Column, Kind
+from tidegate.values import text
+
+_PROMISES = {Kind.TIME: r"^(([01]\d|2[0-3]):|24:00:00$)", Kind.BOOL: "^[tf]$"}
+
+
+def to_batch(arrays: Sequence[pa.Array], columns: Sequence[Column]) -> pa.RecordBatch:
+    """`arrays` hold the bytes that the server sent."""
+    return flagged([_text(values, column) for values, column in zip(arrays, columns, strict=True)], columns)
+
+
+def _text(values: pa.Array, column: Column) -> pa.Array:
+    type = types.stored_type(column)
+    if type.kind is Kind.BINARY:
+        return pa.array([None if one is None else "\\x" + one.hex() for one in values.to_pylist()], pa.string())
+    try:
+        values = values.cast(pa.string())
+    except pa.ArrowInvalid:
+        raise LoadError(
+            f'column "{column.name}" has a value that is not valid in its character set, or that Unicode cannot hold.'
+            " Mend the value, or load a view that casts the column to BINARY.",
+            "inexact_value",
+        ) from None
+    if type.kind is Kind.FLOAT:
+        return values.cast(pa.float64()).cast(pa.float32() if type.size == 32 else pa.float64()).cast(pa.string())
+    return values
+
+
+def flagged(arrays: Sequence[pa.Array], columns: Sequence[Column]) -> pa.RecordBatch:
+    """A batch of text that names the values which only MySQL counts as dates or times, such as 0000-00-00."""
+    found = ((column.name, _stranger(values, column)) for values, column in zip(arrays, columns, strict=True))
+    broken = {name: value for name, value in found if value is not None}
+    return pa.record_batch(list(arrays), [f"c{number}" for number in range(len(arrays))], metadata=broken or None)
+
+
+def _stranger(values: pa.Array, column: Column) -> str | None:
+    kind = column.type.kind
+    if kind in _PROMISES:
+        return text.first_not_matching(values, _PROMISES[kind])
+    if kind not in MOMENTS or _are_real(values, kind):
+        return None
+    while len(values) > 1:
+        half = values[: len(values) // 2]
+        values = values[len(half) :] if _are_real(half, kind) else half
+    return str(values[0].as_py())
+
+
+def _are_real(moments: pa.Array, kind: Kind) -> bool:
+    try:
+        moments.cast(pa.timestamp("us", "UTC" if kind is Kind.TIMESTAMPTZ else None))
+    except pa.ArrowInvalid:
+        return False
+    return not pc.starts_with(moments, "0000").true_count
+
+
+def _literals(values: pa.Array, column: Column) -> pa.Array:
+    kind = types.stored_type(column).kind
+    if kind is Kind.BOOL:
+        return pc.replace_substring(pc.replace_substring(values, "t", "1"), "f", "0")
+    if kind is Kind.FLOAT:
+        if column.type.size == 32:  # the server reads a double and rounds again, which the largest would not survive
+            values = values.cast(pa.float32()).cast(pa.float64()).cast(pa.string())
+        return pc.if_else(pc.match_substring(values, "e", ignore_case=True), values, _joined(values, "e0"))
+    if kind in NUMBERS:
+        return values  # bare, since the text '0' is the year 2000, and the bits of 48
+    if kind is Kind.BINARY:
+        return _joined("x'", pc.utf8_slice_codeunits(values, 2), "'")
+    if kind is Kind.TIMESTAMPTZ:
+        values = pc.replace_substring(values, "+00", "")
+    data = values.buffers()[2]
+    held = data.to_pybytes() if data else b""
+    for plain, escaped in (("\\", "\\\\"), ("'", "''"), ("\0", "\\0")):
+        if plain.encode() in held:
+            values = pc.replace_substring(values, plain, escaped)
+    return _joined("'", values, "'")
+
+
+def _joined(*parts: pa.Array | str) -> pa.Array:
+    return pc.binary_join_element_wise(*parts, "")
+
+
+def tuples(batch: pa.RecordBatch, columns: Sequence[Column], usual: int, most: int) -> Iterator[bytes]:
+    """What follows VALUES, in pieces of up to `usual` bytes. A row of more than `most` fails by name."""
+    literals = [_literals(values, one).fill_null("NULL") for values, one in zip(batch.columns, columns, strict=True)]
+    rows = _joined("(", pc.binary_join_element_wise(*literals, ","), "),")
+    ends = memoryview(rows.buffers()[1]).cast("i")
+
+    def pieces(start: int, stop: int) -> Iterator[bytes]:
+        if ends[stop] - ends[start] <= (usual if stop - start > 1 else most):
+            yield rows.buffers()[2][ends[start] : ends[stop] - 1].to_pybytes()
+        elif stop - start > 1:
+            yield from pieces(start, (start + stop) // 2)
+            yield from pieces((start + stop) // 2, stop)
+        else:
+            size, name = max((one[start].as_buffer().size, at.name) for one, at in zip(literals, columns, strict=True))
+            raise LoadError(
+                f'column "{name}" has a value that takes {size:,} bytes in a statement, and its row is too long for'
+                " the target's max_allowed_packet. Raise that setting on the server.",
+                "value_too_large",
+            )
+
+    return pieces(0, len(rows)) if len(rows) else iter(())
