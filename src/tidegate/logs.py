@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from tidegate.changes import Batches, Events, Position
@@ -20,6 +21,7 @@ class Passage:
     position: Position  # of the snapshot
     watermark: str | None
     gap: str | None = None  # why the log cannot say what happened in between
+    unlogged: str | None = None  # why any row may have changed with no event, though the log has no gap
     events: Events | None = None
     keys: Callable[[], Batches] | None = None  # of every event, old and new, whatever `where` says
     doubt: str | None = None  # why the events' values do not suffice, though their keys do
@@ -29,8 +31,20 @@ class Passage:
     lost_rows: bool = False  # some left it with no event
 
 
+def named_in(expressions: Iterable[str], table: Table) -> set[str]:
+    """The columns that they may use, or more."""
+    text = " ".join(expressions).lower().replace('""', '"').replace("``", "`")
+
+    def is_named(name: str, unless: str = "") -> bool:
+        return bool(re.search(rf"(?<!\w){re.escape(name.lower())}(?!\w){unless}", text))
+
+    is_whole = is_named(table.name.name, unless=r'(?!["`]?\.[^*])')
+    return {name for name in table.names if is_whole or is_named(name)}
+
+
 class Log(Ability, ABC):
     module = "log"
+    is_consumed = True  # the source frees what a reader has taken, so two targets cannot go by one name
 
     @abstractmethod
     def check(self, flow: Flow) -> None:

@@ -63,7 +63,7 @@ def release(source: Source, name: str, state: State, remaining: Sequence[State])
 
 def mark(source: Source, job: Job) -> Callable[[Snapshot], Changes]:
     flow, log = job.flow, _log(source)
-    is_own = job.last is None or job.last.track != "log" or job.last.reader == flow.reader_name
+    is_own = not log.is_consumed or job.last is None or job.last.track != "log" or job.last.reader == flow.reader_name
     if not is_own and not (flow.options.adopt or flow.options.full_refresh):
         assert job.last
         raise Refusal(
@@ -85,9 +85,21 @@ def mark(source: Source, job: Job) -> Callable[[Snapshot], Changes]:
             said = Notice("log_gap", f"The log has a gap, since {passage.gap}, so all rows were compared.")
             warnings = (said,) if since and flow.reader.consumes else ()
             return Changes(EVERYTHING, passage.gap, passage.position, passage.watermark, gap=True, warnings=warnings)
-        return _changes(log, job, passage)
+        return _compared(log, job, passage, passage.unlogged) if passage.unlogged else _changes(log, job, passage)
 
     return read
+
+
+def _compared(log: Log, job: Job, passage: Passage, why: str) -> Changes:
+    """All rows are read. A history still gets the states that the log does have."""
+    changes = replace(_changes(log, job, passage), rows=EVERYTHING, reason=why, gap=True, touched=None)
+    if job.flow.keeps_states and job.flow.reader.consumes and not changes.events:
+        return replace(changes, warnings=(_merged(why),))
+    return changes
+
+
+def _merged(why: str) -> Notice:
+    return Notice("states_merged", f"Only the last state of each changed row was loaded, since {why}.")
 
 
 def _changes(log: Log, job: Job, passage: Passage) -> Changes:
@@ -112,8 +124,7 @@ def _changes(log: Log, job: Job, passage: Passage) -> Changes:
     else:
         changes = replace(changes, rows=any_of(rows, passage.attached), touched=lambda key: Rows(tuple(key), keys))
     if doubt and flow.keeps_states:
-        message = f"Only the last state of each changed row was loaded, since {doubt}."
-        return replace(changes, warnings=(Notice("states_merged", message),))
+        return replace(changes, warnings=(_merged(doubt),))
     return changes if flow.keeps_states else replace(changes, events=None)
 
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 
 import pyarrow as pa
@@ -11,6 +10,7 @@ import pyarrow as pa
 from tidegate.backends.postgres.dialect import PostgresDialect
 from tidegate.backends.postgres.log.publication import Facts
 from tidegate.dialect import quote
+from tidegate.logs import named_in
 from tidegate.schema import BOOL, OWN_PREFIX, Column, Table
 from tidegate.source import Snapshot
 
@@ -45,22 +45,11 @@ def as_rows(
     return f"(SELECT {outputs} FROM unnest({', '.join(map(literal, values))}) WITH ORDINALITY AS given({slots}))"
 
 
-def _named_in(expressions: Iterable[str], table: Table) -> set[str]:
-    """The columns that they may use, or more."""
-    text = " ".join(expressions).lower().replace('""', '"')
-
-    def is_named(name: str, unless: str = "") -> bool:
-        return bool(re.search(rf"(?<!\w){re.escape(name.lower())}(?!\w){unless}", text))
-
-    is_whole = is_named(table.name.name, unless=r'(?!"?\.[^*])')
-    return {name for name in table.names if is_whole or is_named(name)}
-
-
 def inputs(table: Table, columns: Sequence[Column], facts: Facts) -> set[str]:
     """The columns from which others, or the filter, are computed."""
-    filtered = _named_in([table.where or ""], table)
+    filtered = named_in([table.where or ""], table)
     generated = facts.generated.keys() & {*filtered, *(column.name for column in columns)}
-    return filtered | _named_in([facts.generated[name] for name in generated], table)
+    return filtered | named_in([facts.generated[name] for name in generated], table)
 
 
 def evaluate(

@@ -1,0 +1,82 @@
+"""MySQL's binary JSON, as the text that the server prints for it."""
+
+from __future__ import annotations
+
+import json
+import struct
+from base64 import encodebytes
+from decimal import Decimal
+
+from tidegate.backends.mysql.log.numbers import clock, day_and_time, decimal_reader
+
+_INTEGERS = {5: "<h", 6: "<H", 7: "<i", 8: "<I", 9: "<q", 10: "<Q"}
+_LITERAL, _DOUBLE, _STRING, _OPAQUE = 4, 11, 12, 15
+_DECIMAL, _DATE, _TIME, _MOMENTS, _VAR_STRING = 246, 10, 11, (7, 12), 253
+_quoted = json.JSONEncoder(ensure_ascii=False).encode
+
+
+def document(data: bytes) -> str:
+    return _value(data, data[0], 1) if data else "null"
+
+
+def _value(data: bytes, kind: int, at: int) -> str:
+    if kind < _LITERAL:
+        return _container(data, kind, at)
+    if kind == _LITERAL:
+        return ("null", "true", "false")[data[at]]
+    if kind == _DOUBLE:
+        return _double(struct.unpack_from("<d", data, at)[0])
+    if kind == _STRING:
+        return _quoted(_counted(data, at).decode())
+    if kind == _OPAQUE:
+        return _opaque(data[at], _counted(data, at + 1))
+    return str(struct.unpack_from(_INTEGERS[kind], data, at)[0])
+
+
+def _container(data: bytes, kind: int, start: int) -> str:
+    form, width = ("I", 4) if kind & 1 else ("H", 2)
+    (count,), at, keys = struct.unpack_from(f"<{form}", data, start), start + 2 * width, []
+    for _ in range(count if kind < 2 else 0):
+        offset, length = struct.unpack_from(f"<{form}H", data, at)
+        keys.append(_quoted(data[start + offset : start + offset + length].decode()))
+        at += width + 2
+    values = []
+    for _ in range(count):
+        inner, offset = struct.unpack_from(f"<B{form}", data, at)
+        is_inline = _LITERAL <= inner <= (8 if kind & 1 else 6)
+        values.append(_value(data, inner, at + 1 if is_inline else start + offset))
+        at += width + 1
+    if kind < 2:
+        return "{" + ", ".join(f"{key}: {value}" for key, value in zip(keys, values, strict=True)) + "}"
+    return f"[{', '.join(values)}]"
+
+
+def _counted(data: bytes, at: int) -> bytes:
+    length = shift = 0
+    while True:
+        length, shift, at = length | (data[at] & 127) << shift, shift + 7, at + 1
+        if data[at - 1] < 128:
+            return data[at : at + length]
+
+
+def _double(value: float) -> str:
+    number = Decimal(repr(value)).normalize()
+    point = number.adjusted() + 1
+    if point < -14 or (point > 15 and len(number.as_tuple().digits) <= point):
+        return f"{number:e}".replace("+", "")
+    text = f"{number:f}"
+    return text if "." in text else f"{text}.0"
+
+
+def _opaque(kind: int, data: bytes) -> str:
+    if kind == _DECIMAL:
+        return decimal_reader(data[0], data[1])(data, 2)[0]
+    if kind == _VAR_STRING:
+        return _quoted(data.decode())
+    if kind not in (_DATE, _TIME, *_MOMENTS):
+        return f'"base64:type{kind}:{encodebytes(data).decode().rstrip()}"'
+    number = int.from_bytes(data, "little", signed=True)
+    whole, fraction = abs(number) >> 24, abs(number) & 0xFFFFFF
+    if kind == _TIME:
+        return f'"{"-" * (number < 0)}{clock(whole)}.{fraction:06}"'
+    return f'"{day_and_time(whole)[:10]}"' if kind == _DATE else f'"{day_and_time(whole)}.{fraction:06}"'
