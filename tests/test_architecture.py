@@ -32,7 +32,7 @@ def test_imports_point_one_way():
 
 
 def test_only_backends_know_a_database_by_name():
-    specific = re.compile(r"duckdb|psycopg|sqlite3|tidegate\.backends\.")
+    specific = re.compile(r"duckdb|psycopg|sqlite3|pymysql|MySQLdb|confluent_kafka|tidegate\.backends\.")
     knowing = {
         name
         for name, path in MODULES.items()
@@ -40,14 +40,20 @@ def test_only_backends_know_a_database_by_name():
         and any(map(specific.match, imported(ast.walk(ast.parse(path.read_text())))))
     }
     # These use a scratch database as a tool, whatever the source and target are.
-    assert knowing == {"tidegate.cli.demo", "tidegate.comparing.ledger", "tidegate.transforms.running"}
+    assert knowing == {
+        "tidegate.cli.demo",
+        "tidegate.comparing.ledger",
+        "tidegate.transforms.running",
+        "tidegate.unchanged",
+    }
 
 
 def test_a_run_imports_only_the_drivers_that_it_uses(lite_source, lite):
     lite_source.run("CREATE TABLE t (id INTEGER PRIMARY KEY); INSERT INTO t VALUES (1)")
     script = (
         "import sys, tidegate; tidegate.sync(*sys.argv[1:]);"
-        "print(sorted({'duckdb', 'psycopg', 'pyarrow', 'rich', 'sqlite3', 'yaml'} & set(sys.modules)))"
+        "heavy = 'duckdb psycopg pymysql MySQLdb confluent_kafka pyarrow rich sqlite3 yaml'.split();"
+        "print(sorted(set(heavy) & set(sys.modules)))"
     )
     printed = subprocess.check_output([sys.executable, "-c", script, lite_source.url, lite.url], text=True)
     assert printed.strip() == "['sqlite3']"

@@ -90,6 +90,20 @@ def _zone(text: str) -> None:
         raise ValueError("a time zone's name, such as Europe/Berlin") from None
 
 
+def _delimiter(value: object) -> str:
+    mark = "\t" if value in ("tab", "\\t") else value
+    if not isinstance(mark, str) or not re.fullmatch(r"[\x01-\x7f]", mark) or mark in '"\r\n' or mark.isalnum():
+        raise ValueError("one ASCII mark, such as ; or |, or the word tab")
+    return mark
+
+
+def _encoding(text: str) -> None:
+    try:
+        "a".encode(text)
+    except (LookupError, ValueError):
+        raise ValueError("an encoding's name, such as utf-8, cp1252 or shift_jis") from None
+
+
 def _code(value: object) -> str | Callable[[Any], Any]:
     return value if callable(value) else _text(value)
 
@@ -224,6 +238,12 @@ class TableOptions(_Options):
         ("debezium", "json", "csv", "tsv", "jsonl", "parquet"), "What a topic's messages or the files hold (detected)."
     )
     on_error: str = _choice(("fail", "quarantine"), "What to do with a message or line that cannot be read.", "fail")
+    delimiter: str | None = _option(_delimiter, "MARK", "CSV: what parts the fields, such as ; or tab (detected).")
+    encoding: str | None = _option(_checked(_encoding), "NAME", "Files: the encoding of their text (detected).")
+    header_line: int | None = _option(_whole(0, 1000), "N", "CSV: the line of the names; 0 if none has (detected).")
+    date_order: str | None = _choice(("dmy", "mdy"), "CSV: whether 03/04/2026 has the day or the month first.")
+    decimal_mark: str | None = _choice(("point", "comma"), "CSV: which mark starts the fraction in 1,234 or 1.234.")
+    null_values: tuple[str, ...] = _option(_names, "WORDS", "CSV: unquoted words that stand for NULL, as in NA,-.", ())
     into: str | None = _option(_text, "TABLE", "The target table (as the source).")
     schema: str | None = _option(_text, "SCHEMA", "The target schema (as the source).")
     type: tuple[tuple[str, str], ...] = _option(_types, "COLUMN=TYPE", "A column's type in the target; repeatable.", ())

@@ -20,7 +20,7 @@ from tidegate.target import Target
 Access = Literal["read", "write"]
 _SUFFIXES = {".duckdb": "duckdb", ".ddb": "duckdb", ".db": "sqlite", ".sqlite": "sqlite", ".sqlite3": "sqlite"}
 _SERVERS = {"postgresql": "postgres", "postgres": "postgres", "mysql": "mysql", "mariadb": "mysql", "kafka": "kafka"}
-_DATA_FILE = re.compile(r"[*?[]|\.(csv|tsv|jsonl|ndjson|json|parquet)(\.\w+)?$", re.IGNORECASE)
+_DATA_FILE = re.compile(r"[*?[]|\.(csv|tsv|tab|psv|txt|jsonl|ndjson|json|parquet|pq)(\.\w+)?$", re.IGNORECASE)
 _FORMS = (
     "Use postgresql://user@host/database, mysql://user@host/database, a .duckdb file, or a .db, .sqlite or .sqlite3"
     " file; as a source, also kafka://host:port, or CSV, JSON Lines or Parquet files."
@@ -47,7 +47,7 @@ class Endpoint:
         """A name for its table, if it stands for just one."""
         if self.backend != "files":
             return self.address if self.function else None
-        named = [part for part in re.split(r"[/\\]", self.address) if part and not re.search(r"[*?[]", part)]
+        named = [part for part in self.address.split("/") if part and not re.search(r"[*?[]", part)]
         return (named[-1].lstrip(".").partition(".")[0] if named else "") or "files"
 
     @property

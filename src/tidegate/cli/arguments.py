@@ -11,8 +11,9 @@ from tidegate.errors import UsageError, did_you_mean
 from tidegate.options import ACCEPTED, flag_of
 
 _ADDRESSES = {
-    "source": "postgresql://user@host/database, or a DuckDB or SQLite file",
-    "target": "the same; sync creates a missing file",
+    "source": "postgresql://user@host/database, mysql://..., a DuckDB or SQLite file, kafka://host:port, or a file,"
+    " folder or glob of CSV, JSON Lines or Parquet, local or s3://",
+    "target": "a PostgreSQL or MySQL URL, or a DuckDB or SQLite file; sync creates a missing file",
 }
 _EXIT_CODES = """exit codes:
   0 done    1 failed, and unchanged    2 wrong usage    3 drift, risk, or a failed table    75 busy: try again"""

@@ -112,7 +112,7 @@ def read_call(command: str, call: Call) -> Pipeline:
     is_about_source = command in ("prepare", "doctor")
     has_target = bool(target) and command != "prepare"
     if is_about_source and isinstance(source, Endpoint) and source.is_fetched:
-        raise UsageError(f"{command} is about a database, and a function is none.", "bad_endpoint")
+        raise UsageError(f"{command} is about a database, and this source is none.", "bad_endpoint")
     target = source if is_about_source and not has_target else target
     if not isinstance(source, Endpoint) or not isinstance(target, Endpoint):
         names = "SOURCE" if is_about_source else "SOURCE and TARGET" if needs_source else "TARGET"

@@ -156,6 +156,11 @@ class Connection:
             finally:
                 self._driver.unregister("incoming")
 
+    def attach(self, name: str, rows: object) -> None:
+        """Let queries read an object that gives a new Arrow stream each time it is asked."""
+        with self.translating():
+            self._driver.register(name, rows)
+
     def consume(self, sql: str, batches: Iterator[pa.RecordBatch]) -> None:
         """Run a statement that reads `batches` as the table `incoming`."""
         first = next(batches, None)

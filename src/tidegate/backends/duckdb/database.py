@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from tidegate.schema import Column, Listed, Table, TableName
 from tidegate.source import CursorFacts, Identity, OpenTransactions
 from tidegate.target import Target
 
+IN_MEMORY = ":memory:"
 # DuckDB's lock on the file keeps other processes out. These keep the threads of this one apart.
 _locks: dict[tuple[str, str], threading.Lock] = {}
 
@@ -33,7 +34,7 @@ class DuckDB(Target):
     default_schema = "main"
 
     def __init__(self, path: str, access: Access, options: RunOptions) -> None:
-        self._path = os.path.realpath(path)
+        self._path = path if path == IN_MEMORY else os.path.realpath(path)
         if access == "write" and _is_unfinished(self._path):
             time.sleep(0.5)  # another run may be making it just now
             if _is_unfinished(self._path):
@@ -61,7 +62,7 @@ class DuckDB(Target):
                 raise BusyError("Another run is loading this table. Try again when it has ended.")
             held.append(wanted)
 
-        session = DuckDBSession(self.connection, self.dialect, lock)
+        session = self._session(lock)
         try:
             with self.connection.transaction():
                 yield session
@@ -70,6 +71,9 @@ class DuckDB(Target):
         finally:
             for one in held:
                 one.release()
+
+    def _session(self, lock: Callable[[TableName], None]) -> DuckDBSession:
+        return DuckDBSession(self.connection, self.dialect, lock)
 
     def snapshot(self, tables: Sequence[Table] = ()) -> AbstractContextManager[DuckDBSession]:
         return self.transaction()

@@ -1,0 +1,124 @@
+"""The rows of several spooled files as one Arrow stream, in the table's columns and types."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from decimal import Decimal
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tidegate.backends.files.columns import Chosen
+from tidegate.backends.files.forms import ARROW_TYPES, without_empties
+from tidegate.backends.files.spool import Spooled
+from tidegate.changes import Batches
+from tidegate.schema import BIGINT, BOOL, DOUBLE, INSTANT, OWN_PREFIX, TEXT, Column, Kind, Type
+
+PLACE = f"{OWN_PREFIX}place"  # orders all rows: the file's turn, and in the low bits the row's number in the file
+ROW_BITS = 36
+_ARROW = {
+    BIGINT: pa.int64(),
+    DOUBLE: pa.float64(),
+    Type(Kind.DATE): pa.date32(),
+    Type(Kind.TIMESTAMP, 6): pa.timestamp("us"),
+    INSTANT: pa.timestamp("us", "UTC"),
+}
+
+
+@dataclass(frozen=True)
+class Lot:
+    """The rows of one file that came in one turn."""
+
+    spooled: Spooled
+    chosen: Mapping[str, Chosen]
+    start: int
+    stop: int
+    turn: int
+    was: Mapping[str, Type]  # the types that its text columns had when it was loaded
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Its columns are c0, c1, ... and then `PLACE`. Those that Arrow has no exact type for are in the text form."""
+
+    lots: Sequence[Lot]
+    columns: Sequence[Column]
+
+    def only(self, names: Sequence[str]) -> Stream:
+        by_name = {column.name: column for column in self.columns}
+        return replace(self, columns=[by_name[name] for name in names])
+
+    @property
+    def rows(self) -> int:
+        return sum(lot.stop - lot.start for lot in self.lots)
+
+    def arrow_type(self, column: Column) -> pa.DataType:
+        type = column.type
+        if any(column.name in lot.spooled.declared for lot in self.lots):
+            return pa.string()
+        if type.kind is Kind.DECIMAL and column.native.startswith("DECIMAL"):
+            return pa.decimal128(type.size, type.scale)
+        return pa.bool_() if type == BOOL else _ARROW.get(type, pa.string())
+
+    def is_typed(self, column: Column) -> bool:
+        return column.type == TEXT or self.arrow_type(column) != pa.string()
+
+    @property
+    def schema(self) -> pa.Schema:
+        fields = [(f"c{at}", self.arrow_type(column)) for at, column in enumerate(self.columns)]
+        return pa.schema([*fields, (PLACE, pa.int64())])
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        return pa.RecordBatchReader.from_batches(self.schema, self.batches()).__arrow_c_stream__()
+
+    def batches(self) -> Batches:
+        schema = self.schema
+        for lot in self.lots:
+            for first, batch in _slices(lot):
+                arrays = [_values(lot, batch, *one) for one in zip(self.columns, schema.types, strict=False)]
+                places = pc.cumulative_sum(pa.repeat(1, len(batch)), start=(lot.turn << ROW_BITS) + first)
+                yield pa.record_batch([*arrays, places], schema=schema)
+
+    def is_rising(self) -> bool:
+        """Whether the first column proves, cheaply, that no two rows are equal."""
+        if self.columns[0].type != BIGINT or not self.is_typed(self.columns[0]):
+            return False
+        last = pa.array([], pa.int64())
+        for batch in replace(self, columns=self.columns[:1]).batches():
+            values = pa.concat_arrays([last, batch[0]])
+            if values.null_count or pc.less_equal(values[1:], values[:-1]).true_count:
+                return False
+            last = values[-1:]
+        return True
+
+
+def _slices(lot: Lot) -> Iterator[tuple[int, pa.RecordBatch]]:
+    first = 0
+    for batch in lot.spooled.batches():
+        start, stop = max(lot.start - first, 0), min(lot.stop - first, len(batch))
+        if start < stop:
+            yield first + start, batch.slice(start, stop - start)
+        first += len(batch)
+
+
+def _values(lot: Lot, batch: pa.RecordBatch, column: Column, type: pa.DataType) -> pa.Array:
+    if column.name not in batch.schema.names:
+        return pa.nulls(len(batch), type)
+    values, chosen, was = batch[column.name], lot.chosen[column.name], lot.was.get(column.name)
+    if column.type == TEXT and not (was and chosen.form):
+        return values
+    values = without_empties(values)
+    if chosen.form is None:
+        return values.cast(type)
+    if chosen.form.name in ARROW_TYPES and type != pa.string():
+        try:
+            return values.cast(type)
+        except pa.ArrowInvalid:
+            pass  # it has a spelling that must be rewritten first
+    values = chosen.form.standard(values)
+    if was and was.kind is Kind.DECIMAL:
+        return pa.array([one and f"{Decimal(one):.{was.scale}f}" for one in values.to_pylist()], pa.string())
+    if was and was.kind is Kind.TIMESTAMP and chosen.form.type.kind is Kind.DATE:
+        return pc.binary_join_element_wise(values, "00:00:00", " ")
+    return pc.equal(values, "t") if type == pa.bool_() else values.cast(type)

@@ -1,0 +1,99 @@
+"""A stream of rows as a table that SQL can read, with no copy of them in the scratch database."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+
+from tidegate.backends.duckdb.session import DuckDBSession
+from tidegate.backends.files.stream import PLACE, ROW_BITS, Stream
+from tidegate.changes import UPSERT, Batches, Chunk, Events, Rows
+from tidegate.dialect import listed, quote
+from tidegate.filters import EVERYTHING, Filter, Groups, Raw
+from tidegate.schema import OWN_PREFIX, Column, Table, TableName
+from tidegate.streams import read_ahead
+
+
+@dataclass(frozen=True)
+class Shown:
+    stream: Stream
+    lines: str  # a view of all its rows
+    keys: tuple[tuple[str, ...], ...] = ()
+    is_thinned: bool = False  # the table leaves some out
+
+
+class Session(DuckDBSession):
+    shown: dict[TableName, Shown]
+
+    def describe(self, name: TableName) -> Table | None:
+        shown = self.shown.get(name)
+        return Table(name, tuple(shown.stream.columns), shown.keys) if shown else super().describe(name)
+
+    def estimate(self, table: Table) -> int | None:
+        return None if table.query else self.shown[table.name].stream.rows
+
+    def scan(self, table: Table, columns: Sequence[Column], rows: Filter | Groups, limit: int | None = None) -> Rows:
+        """Where SQL has nothing to do, the rows go from the spool to the target."""
+        found, shown = super().scan(table, columns, rows, limit), self.shown[table.name]
+        if rows != EVERYTHING or limit is not None or table.where or table.query or shown.is_thinned:
+            return found
+        stream = shown.stream.only([column.name for column in columns])
+
+        def chunks() -> Generator[Chunk, None, None]:
+            with closing(read_ahead(stream.batches())) as batches:
+                for batch in batches:
+                    yield Chunk(batch.drop_columns([PLACE]), len(batch))
+
+        return replace(found, chunks=chunks) if all(map(stream.is_typed, stream.columns)) else found
+
+    def view(self, stream: Stream) -> str:
+        """Its columns, and `PLACE`."""
+        name = f"{OWN_PREFIX}{id(stream)}_{self.query('SELECT count(*) FROM duckdb_views()')[0][0]}"
+        self._connection.attach(f"{name}_stream", stream)
+        values = [
+            f"CAST(c{at} AS {one.native})" if stream.is_typed(one) else self.dialect.parse(f"c{at}", one, at)
+            for at, one in enumerate(stream.columns)
+        ]
+        outputs = ", ".join(f"{value} AS {quote(one.name)}" for value, one in zip(values, stream.columns, strict=True))
+        self.execute(f"CREATE TEMPORARY VIEW {name} AS SELECT {outputs}, {PLACE} FROM {name}_stream")
+        return name
+
+    def superseded(self, stream: Stream, key: Sequence[str], mode: str) -> tuple[str | None, int]:
+        """A table of the places of the rows that others make needless, if any do; and how many share their file."""
+        if not stream.rows or stream.only(key).is_rising() or (mode != "merge" and not stream.lots[1:]):
+            return None, 0
+        key = [column.name for column in stream.columns] if mode == "append" else key
+        view, turn = self.view(stream.only(key)), f"({PLACE} >> {ROW_BITS})"
+        rank = PLACE if mode == "merge" else f"-{turn}" if mode == "append" else turn
+        self.execute(
+            f"CREATE TABLE {view}_last AS SELECT {listed(key)}, max({rank}) AS {OWN_PREFIX}last FROM {view}"
+            f" GROUP BY {listed(key)} HAVING min({rank}) < max({rank})"
+        )
+        if not self.query(f"FROM {view}_last LIMIT 1"):
+            return None, 0
+        match = " AND ".join(f"t.{quote(name)} IS NOT DISTINCT FROM s.{quote(name)}" for name in key)
+        self.execute(
+            f"CREATE TABLE {view}_lost AS SELECT {PLACE}, {turn} = {OWN_PREFIX}last >> {ROW_BITS} AS is_within"
+            f" FROM {view} AS t JOIN {view}_last AS s ON {match} WHERE {rank} < {OWN_PREFIX}last"
+        )
+        within = self.query(f"SELECT count(*) FROM {view}_lost WHERE is_within")[0][0] if mode == "merge" else 0
+        return f"{view}_lost", within
+
+    def events(self, table: Table, rows: Filter) -> Events:
+        """Each line as an upsert, and each file as a commit."""
+        lines = replace(table, query=f"FROM {self.shown[table.name].lines}")
+
+        def read(columns: Sequence[Column]) -> Batches:
+            texts = [f"{self.dialect.render(quote(one.name), one)} AS c{at}" for at, one in enumerate(columns)]
+            marks = (
+                f"'{UPSERT}' AS kind, {PLACE} >> {ROW_BITS} AS commit, NULL::BIGINT AS time, NULL::TEXT AS unchanged"
+            )
+            sql = self.select(lines, ", ".join([*texts, marks]), rows)
+            return self.batches(f"{sql} ORDER BY {PLACE}" if table.keys else sql, columns)
+
+        return Events(read, self.count(lines, rows))
+
+
+def after(turn: int) -> Filter:
+    return Raw(f"{PLACE} >= {turn + 1 << ROW_BITS}")
