@@ -113,7 +113,11 @@ class Cursor:
 
     @property
     def is_null(self) -> Filter:
-        return all_of(*map(IsNull, self.columns))
+        return all_of(*map(self._is_unset, self.columns))
+
+    def _is_unset(self, name: str) -> Filter:
+        first = self.facts.unset_below
+        return IsNull(name) if first is None else any_of(IsNull(name), Compare(name, self.kind, "<", first))
 
     @property
     def from_start(self) -> Filter:
@@ -159,6 +163,7 @@ def joint_facts(columns: Mapping[str, CursorFacts]) -> CursorFacts:
         all(one.kept for one in facts),
         next((one.unordered for one in facts if one.unordered), None),
         warnings=tuple(warning for one in facts for warning in one.warnings),
+        unset_below=first.unset_below,
     )
 
 

@@ -14,10 +14,10 @@ from tidegate.flow import Flow
 from tidegate.preparing import Preparer
 from tidegate.results import Finding, Notice
 from tidegate.schema import MOMENTS, Kind, Table
-from tidegate.source import Ability, Source
+from tidegate.source import Ability, OpenTransactions, Source
 from tidegate.state import State
 
-_RISKS = {"reused_ids", "moving_filter", "changelog_partial"}
+_RISKS = {"reused_ids", "moving_filter", "changelog_partial", "cascade_unseen"}
 _FIXES = {
     "reused_ids": "Declare the key AUTOINCREMENT, or leave --cursor out.",
     "moving_filter": "Use --track checksum.",
@@ -76,7 +76,14 @@ def examine_source(source: Source, flows: Sequence[Flow], states: Sequence[State
             " machine's. A writer whose clock is late by more than --lookback stamps rows that a cursor misses.",
             "Keep the database and its writers on NTP, and have a trigger set each cursor.",
         )
-    if any(flow.cursor for flow in flows) and (why := source.open_transactions().unknown):
+    listed = source.open_transactions() if any(flow.cursor for flow in flows) else OpenTransactions()
+    if listed.is_stale:
+        yield warning(
+            "transactions_stale",
+            "Something reads the list of open transactions so often that it is never renewed, so cursors re-read more.",
+            "Have monitors read it at most a few times a second.",
+        )
+    if why := listed.unknown:
         yield warning(
             "transactions_unlisted",
             f"Each run under a cursor scans the whole table, since {why}.",
@@ -151,7 +158,7 @@ def _cursor_set_up(source: Source, flow: Flow, cursor: Cursor) -> Iterator[Findi
 def _cursor_values(source: Source, flow: Flow, cursor: Cursor) -> list[Finding]:
     limit = _present(cursor, source.clock()) if cursor.kind in MOMENTS else None
     with source.snapshot([flow.table]) as look:
-        is_nullable = all(flow.table.column(name).nullable for name in cursor.columns)
+        is_nullable = cursor.facts.unset_below or all(flow.table.column(name).nullable for name in cursor.columns)
         unstamped = look.count(flow.table, cursor.is_null) if is_nullable else 0
         early = look.count(flow.table, cursor.is_(">", limit)) if limit else 0
     found = []
@@ -159,7 +166,7 @@ def _cursor_values(source: Source, flow: Flow, cursor: Cursor) -> list[Finding]:
         found.append(
             warning(
                 "null_cursor",
-                f'"{cursor.name}" is NULL in {_rows(unstamped)}. They are loaded, but each run looks at them again.',
+                f'"{cursor.name}" is unset in {_rows(unstamped)}. They are loaded, but each run looks at them again.',
                 "Give them a value, and make the column NOT NULL with a default.",
             )
         )

@@ -10,6 +10,7 @@ import tempfile
 import uuid
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from typing import ClassVar
 from urllib.parse import quote, unquote, urlsplit
 
 import pymysql
@@ -221,7 +222,11 @@ class Server:
 
 class MariaDBServer(Server):
     flavor = "mariadb"
-    _own_settings = {"innodb_log_file_size": "16M", "key_buffer_size": "1M", "aria_pagecache_buffer_size": "8M"}
+    _own_settings: ClassVar = {
+        "innodb_log_file_size": "16M",
+        "key_buffer_size": "1M",
+        "aria_pagecache_buffer_size": "8M",
+    }
 
     def _find_program(self):
         found = shutil.which("mariadbd") or shutil.which("mariadbd", path="/usr/sbin:/usr/local/sbin")
@@ -241,7 +246,7 @@ class MariaDBServer(Server):
 
 class MySQLServer(Server):
     flavor = "mysql"
-    _own_settings = {
+    _own_settings: ClassVar = {
         "mysqlx": "OFF",
         "gtid_mode": "ON",
         "enforce_gtid_consistency": "ON",

@@ -36,6 +36,7 @@ class _Mark:
     floors: Floors
     versions: VersionMark
     unsafe: str | None  # why the cursor's order cannot be relied on
+    is_stale: bool  # the list of open transactions was, so the floors did not move
     now: datetime
 
 
@@ -73,13 +74,13 @@ def mark(source: Source, job: Job) -> Callable[[Snapshot], Changes]:
                 ceiling = lowest(ceiling, _earliest_stamp(job, cursor, listed.oldest_start.astimezone(now.tzinfo)))
         floors = floors.advanced(ceiling, highest, listed)
         unsafe = cursor.facts.unordered or listed.unknown
-        if floors.bound is not None or unsafe:
+        if floors.bound is not None or unsafe or listed.is_stale:
             break
 
     versions = source.mark_versions(table, None if job.flow.options.full_refresh else previous.get("versions"))
     if unsafe or versions.rewound or versions.refilled:
         low, floors = None, Floors(highest=highest)
-    taken = _Mark(job, cursor, previous, low, floors, versions, unsafe, now)
+    taken = _Mark(job, cursor, previous, low, floors, versions, unsafe, listed.is_stale, now)
     return lambda snapshot: _read(snapshot, taken)
 
 
@@ -185,6 +186,12 @@ def _warnings(taken: _Mark, top: Value | None) -> tuple[Notice, ...]:
     if taken.unsafe:
         message = f"No row is lost, but each run scans the whole table, since {taken.unsafe}."
         found.append(Notice("cursor_unordered", message))
+    elif taken.is_stale:
+        message = (
+            "The list of open transactions was out of date, as when a monitor reads it more than ten times a second."
+            " No row is lost, but the next run starts where this one did."
+        )
+        found.append(Notice("transactions_stale", message))
     if isinstance(top, datetime) and top.replace(tzinfo=UTC) > taken.now + timedelta(days=1):
         message = f'A row has "{taken.cursor.name}" = {show(top)}, in the future. It hides no other row.'
         found.append(Notice("future_cursor", message))

@@ -4,12 +4,15 @@ Each mark reads the highest cursor value (the ceiling), and then lists the open 
 that list has either ended, and this run's read sees it, or began later and stamps at or above the ceiling. So a
 transaction's floor is the ceiling of the mark before the one that first listed it, and the next read starts at the
 lowest of the ceiling and all floors. None stands for minus infinity.
+
+Where a statement takes its stamp before its transaction is listed, as in MySQL, sessions are listed too: as
+`session` while one is busy with no transaction, and as `session@transaction` once it has one.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tidegate.changes import Position
 from tidegate.cursors import Cursor, lowest, show
@@ -25,10 +28,14 @@ class Floors:
     open: Mapping[str, Value | None] = field(default_factory=dict)
 
     def advanced(self, ceiling: Value | None, highest: Value | None, listed: OpenTransactions) -> Floors:
-        floors = {
-            name: self.open.get(name, self.bound if name in listed.renamed else self.ceiling) for name in listed.names
-        }
+        if listed.is_stale:
+            return replace(self, highest=highest)
+        floors = {name: self._floor(name, listed) for name in listed.names}
         return Floors(lowest(ceiling, *floors.values()), ceiling, highest, floors)
+
+    def _floor(self, name: str, listed: OpenTransactions) -> Value | None:
+        session = name.partition("@")[0]
+        return self.open.get(name, self.open.get(session, self.bound if name in listed.renamed else self.ceiling))
 
     def dump(self) -> Position:
         floors = {name: show(floor) for name, floor in self.open.items()}

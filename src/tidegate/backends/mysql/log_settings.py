@@ -1,0 +1,81 @@
+"""What `--track log` needs of the server, the role and the table, for `prepare` and `doctor` to report."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from tidegate.backends.mysql import activity
+from tidegate.backends.mysql.connection import Connection
+from tidegate.backends.mysql.definitions import Definition, account, ask
+from tidegate.examining import warning
+from tidegate.results import Finding
+from tidegate.schema import Table
+
+_DAY = 86400
+_SETTINGS = """
+SHOW GLOBAL VARIABLES WHERE variable_name LIKE 'binlog%'
+  OR variable_name IN ('log_bin', 'gtid_mode', 'log_slave_updates', 'log_replica_updates')"""
+
+# Each setting, the value that it should have, and what comes of another.
+_WANTED = (
+    ("binlog_format", "ROW", "the log may hold statements in the place of rows"),
+    ("binlog_row_image", "FULL", "the log leaves columns out"),
+    ("binlog_row_metadata", "FULL", "the log does not name its columns"),
+    ("binlog_row_value_options", "", "the log holds only the changed parts of JSON values"),
+)
+
+
+def of_server(connection: Connection) -> Iterator[Finding]:
+    settings: dict[str, str] = dict(ask(connection, _SETTINGS))
+
+    def setting(name: str, value: object) -> str:
+        if connection.is_mariadb:
+            return f"Run SET GLOBAL {name} = {value}, and put that in the server's option file."
+        return f"Run SET PERSIST {name} = {value}."
+
+    if settings["log_bin"] != "ON":
+        fix = "Restart the server with log_bin and a server_id, or use --track changelog."
+        yield warning("log_unavailable", "The binary log is off.", fix)
+    for name, value, harm in _WANTED:
+        if settings.get(name, value) != value:
+            fix = f"{setting(name, repr(value))} Open sessions may keep the old value."
+            yield warning(name, f"{name} is {settings[name]}, so {harm}.", fix)
+    if 0 < (kept := int(settings.get("binlog_expire_logs_seconds", 0))) < 3 * _DAY:
+        yield warning(
+            "binlog_retention",
+            f"The binary log is kept for {kept / 3600:.3g} hours, read or not. After a longer pause, all rows are read"
+            " again, and the states in between are lost.",
+            setting("binlog_expire_logs_seconds", 7 * _DAY),
+        )
+    if settings.get("gtid_mode", "ON") != "ON":
+        yield warning(
+            "gtid_mode",
+            f"gtid_mode is {settings['gtid_mode']}, so a position holds on this server alone, and a failover means"
+            " reading all rows again.",
+            "Turn enforce_gtid_consistency and gtid_mode ON.",
+        )
+    passing_on = "log_replica_updates" if "log_replica_updates" in settings else "log_slave_updates"
+    if settings[passing_on] != "ON" and activity.is_replica(connection):
+        message = f"The source is a replica with {passing_on} off, so its log lacks what it replays."
+        yield warning("log_unavailable", message, f"Restart it with {passing_on}, or connect to the primary.")
+    yield from _privileges(connection)
+
+
+def _privileges(connection: Connection) -> Iterator[Finding]:
+    grants = " ".join(grant for (grant,) in ask(connection, "SHOW GRANTS") if " ON *.* " in grant)
+    needed = {"REPLICATION SLAVE": "REPLICATION SLAVE", "REPLICATION CLIENT": "REPLICATION CLIENT|BINLOG MONITOR|SUPER"}
+    if lacking := [name for name, forms in needed.items() if not re.search(f"ALL PRIVILEGES|{forms}", grants)]:
+        fix = f"Run GRANT {', '.join(lacking)} ON *.* TO {account(connection)}."
+        yield warning("no_privilege", "This role may not read the binary log.", fix)
+
+
+def of_table(connection: Connection, table: Table) -> Iterator[Finding]:
+    definition = Definition.of(connection, table)
+    if definition and (key := definition.updating_key or definition.deleting_key):
+        yield warning(
+            "cascade_scanned",
+            f"The binary log does not show what the foreign key {key} does to this table, so a write that may have set"
+            " it off makes a run scan the table.",
+            "Have the application change those rows itself.",
+        )
