@@ -120,7 +120,7 @@ def test_a_moved_row_keeps_its_large_value_across_partitions_and_runs(topic, lit
         "c": lambda: topic.change("c", 2, 20, 0, name=ABSENT, headers=headers),
         "|": lambda: topic.sync(lite, **options),
     }
-    for step in [*order.split(), "|"]:
+    for step in [*order.split(), "|", "d", "c", "|"]:  # and then both are sent again
         steps[step]()
     assert lite.rows("SELECT * FROM t") == [(2, "large!" if options else "large")]
 

@@ -35,11 +35,11 @@ def test_each_message_is_applied_once_by_the_fields_of_its_key(topic, target):
     topic.send({"id": 0}, {"n": 11, "later": True})
     topic.send({"id": 1}, None, 1)
     topic.send({"id": 7}, {"n": None}, 3)
-    result = topic.sync(target)
+    result = topic.sync(target, verify=True)
+    assert (result.verify.status, result.verify.source_rows) == ("ok", 4)
     assert (changes(result), result.load, result.watermark) == ((1, 1, 1), "incremental", "0:4,1:2,2:1,3:1")
     assert target.rows("SELECT * FROM t ORDER BY id") == [(0, 11, True), (2, 2, None), (3, 3, None), (7, None, None)]
     assert topic.sync(target).read == 0
-    assert tidegate.verify(topic.url, target.url).tables[0].status == "ok"
 
 
 def test_equal_messages_of_a_keyless_topic_stay_apart_and_are_never_loaded_twice(topic, lite):
@@ -112,12 +112,13 @@ def test_a_bad_message_fails_the_run_or_is_kept_once_in_the_quarantine(topic, ta
     topic.sync(target)
     for value in BAD:
         topic.send({"id": 2}, value, 2)
-    topic.send({"id": 4}, {"n": 4}, 2)
     error = failure(topic.sync, target)
     assert (error.exit_code, error.code) == (1, "bad_message") and "partition 2, offset 0" in str(error)
     assert target.count("t") == 1
     result = topic.sync(target, on_error="quarantine")
-    assert (result.inserted, result.quarantined) == (1, len(BAD))
+    assert (result.inserted, result.quarantined) == (0, len(BAD))
+    topic.send({"id": 4}, {"n": 4}, 2)
+    assert topic.sync(target).inserted == 1
     topic.sync(target, on_error="quarantine", full_refresh=True)
     kept = target.rows("SELECT origin, reason, content, raw FROM _tidegate_quarantine")
     reasons = {bytes(raw or content.encode()): reason for _, reason, content, raw in kept}
@@ -254,6 +255,8 @@ def test_settings_reach_the_client_and_are_not_stored(topic, lite):
     assert failure(sync, tls, lite, tables=[topic.name]).exit_code == 1
     sync(f"{topic.url}?sasl.password=hush", lite, tables=[topic.name])
     assert b"hush" not in lite.path.read_bytes()
+    cli("init", f"{topic.url}?sasl.oauthbearer.client.secret=hush", lite, "-t", topic.name)
+    assert "hush" not in (lite.path.parent / "tidegate.yaml").read_text()
 
 
 @built_in_only

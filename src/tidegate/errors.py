@@ -7,7 +7,9 @@ from collections.abc import Iterable
 from typing import Any
 
 _URL_PASSWORD = re.compile(r"(://[^:/\s]*:)\S*@")
-_NAMED_PASSWORD = re.compile(r"(password\s*=\s*)('[^']*'|[^&\s]+)", re.IGNORECASE)
+_SECRET_WORD = r"(?:password|\.secret|\.passphrase|\.key\.pem|\.jaas\.config|\.oauthbearer\.config)"
+SECRET_NAME = rf"[\w.]*{_SECRET_WORD}"  # of a setting in a URL
+_NAMED_PASSWORD = re.compile(rf"({_SECRET_WORD}\s*=\s*)('[^']*'|[^&\s]+)", re.IGNORECASE)
 _CONCEALED: dict[str, str] = {}
 
 
@@ -25,7 +27,7 @@ def mask(text: str) -> str:
 
 def without_password(url: str) -> str:
     url = re.sub(r"(://[^:/@]*):(?:[^/]*|(?!\d+/).*)@", r"\1@", url)
-    return re.sub(r"(?<=[?&])[\w.]*password=[^&]*&?", "", url, flags=re.IGNORECASE).rstrip("?&")
+    return re.sub(rf"(?<=[?&]){SECRET_NAME}=[^&]*&?", "", url, flags=re.IGNORECASE).rstrip("?&")
 
 
 def did_you_mean(name: str, candidates: Iterable[str]) -> str:

@@ -43,9 +43,10 @@ class Haul(ABC):
         """The table that the events would leave."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TopicFetch(Fetch):
     haul: Haul
+    proof: Haul | None  # for `sync --verify`: all of the topic, up to the same ends
 
 
 class Stand(ABC):

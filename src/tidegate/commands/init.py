@@ -48,7 +48,8 @@ def init(source: str, target: str, tables: list[str] | None, path: str | None) -
         if unmatched:
             raise UsageError(f'The source has no table that matches "{unmatched[0].text}".', "no_such_table")
         with database.snapshot() as look:
-            entries = [_entry(look.existing(name), database.default_schema) for name in names]
+            described = (Table(name, ()) if origin.is_fetched else look.existing(name) for name in names)
+            entries = [_entry(table, database.default_schema) for table in described]
     addresses = {"source": _address(origin, path), "target": _address(destination, path)}
     has_password = any(str(one) != one.address for one in (origin, destination))
     try:
@@ -86,7 +87,7 @@ def _entry(table: Table, default_schema: str) -> str:
             f"    # cursor: [{_scalar(cursors[0])}]".replace(f"[{cursors[0]}]", cursors[0]),
             "    # deletes: apply",
         ]
-    if not table.keys:
+    if table.columns and not table.keys:
         lines.append(
             "    # It has no key, so whole rows are compared. If some columns identify a row, name them as key."
         )

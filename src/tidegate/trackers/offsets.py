@@ -23,7 +23,7 @@ _CUT = "Retention has removed the topic's oldest messages"
 
 def mark(source: Source, job: Job) -> Callable[[Snapshot], Changes]:
     assert isinstance(job.flow.fetch, TopicFetch)
-    haul, flow = job.flow.fetch.haul, job.flow
+    haul, proof, flow = job.flow.fetch.haul, job.flow.fetch.proof, job.flow
     added = [change.column for change in job.layout.changes if change.change == "added"] if job.last else []
     passed_over = [name for name in added if job.last and not job.last.recipe.selects(name)]
     restart = job.restart or (f'old rows need their values of column "{passed_over[0]}"' if passed_over else None)
@@ -42,16 +42,16 @@ def mark(source: Source, job: Job) -> Callable[[Snapshot], Changes]:
     )
     changes = replace(changes, starts_over=bool(restart), warnings=tuple(_warnings(job, haul, added, restart)))
     is_check = haul.from_start and not restart and not flow.reader.consumes
-    if not haul.is_whole and (is_check or (job.clears and not job.is_empty)):
-        what = (
-            "be compared with the target" if is_check else "replace the target's rows. Choose a new table with --into"
-        )
-        raise Refusal(f"{_CUT}, so it cannot {what}.", "topic_incomplete")
+    if not haul.is_whole and (is_check or proof):
+        raise Refusal(f"{_CUT}, so it cannot be verified against. Compare with its database.", "topic_incomplete")
+    if not haul.is_whole and job.clears and not job.is_empty:
+        raise Refusal(f"{_CUT}, so it cannot replace the target's rows. Choose a new --into.", "topic_incomplete")
 
     def read(snapshot: Snapshot) -> Changes:
         assert isinstance(snapshot, Stand)
+        if is_check or proof:
+            snapshot.fill(flow.table, (proof or haul).rows(flow.table.columns))
         if is_check:
-            snapshot.fill(flow.table, haul.rows(flow.table.columns))
             return _with(changes, job, haul.events_after(job.position) if job.position else haul.events())
         if job.is_empty or not haul.from_start:
             return _with(changes, job, haul.events())

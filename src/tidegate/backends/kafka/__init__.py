@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import sqlite3
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, closing
 from dataclasses import replace
 
 from tidegate.backends import Access
@@ -27,8 +27,6 @@ from tidegate.topics import Stand, TopicFetch
 
 
 def connect(address: str, access: Access, options: RunOptions) -> Kafka:
-    if access == "write":
-        raise UsageError("Kafka can be a source, but not a target.", "bad_endpoint")
     return Kafka(address, options)
 
 
@@ -57,7 +55,7 @@ class Kafka(DuckDB):
     has_schemas = False
 
     def __init__(self, url: str, options: RunOptions) -> None:
-        self._url, self._broker = url, Broker(url)
+        self._url, self._verifies, self._broker = url, options.verify, Broker(url)
         self._folder = tempfile.TemporaryDirectory(prefix="tidegate-")
         self._tables: dict[TableName, Table] = {}
         self._fetched: dict[TableName, tuple[object, TopicFetch]] = {}
@@ -93,8 +91,14 @@ class Kafka(DuckDB):
     def fetch(self, table: TableName, options: TableOptions, state: State | None) -> TopicFetch:
         """A new attempt at the same load, as with a wider column, need not read the topic again."""
         if table not in self._fetched or self._fetched[table][0] != (options, state):
-            haul = self._haul(table, options, state)
-            self._fetched[table] = (options, state), TopicFetch(None, state.version if state else 0, haul)
+            haul = self._haul(table, options, state, self._broker.extents(table.name))
+            proof = haul if self._verifies else None
+            if proof and state and haul.is_whole and not haul.from_start:
+                proof = self._haul(table, options, state.asking_for_all(), haul.extents)
+            self._fetched[table] = (
+                (options, state),
+                TopicFetch(None, state.version if state else 0, haul=haul, proof=proof),
+            )
             self._tables[table] = haul.shape.table(table)
         fetch = self._fetched[table][1]
         if not self._tables[table].columns:
@@ -102,7 +106,9 @@ class Kafka(DuckDB):
             raise LoadError(f"The topic has no row yet, so there is no table to create.{bad}", "no_rows_yet")
         return fetch
 
-    def _haul(self, table: TableName, options: TableOptions, state: State | None) -> TopicHaul:
+    def _haul(
+        self, table: TableName, options: TableOptions, state: State | None, extents: dict[int, range]
+    ) -> TopicHaul:
         last = state.details if state else None
         if last and not (last.source.is_same(self.identity()) and last.source_table == table):
             last = None
@@ -115,21 +121,20 @@ class Kafka(DuckDB):
         if last and not options.format and not options.full_refresh:
             options = replace(options, format=last.options.get("format"))
         try:
-            return TopicHaul(self._broker, table.name, options, saved, last)
+            return TopicHaul(self._broker, table.name, extents, options, saved, last)
         except sqlite3.OperationalError as error:
             raise LoadError(
                 f"Cannot put the messages aside: {error}. Free some space, or set TMPDIR.", "disk_full"
             ) from error
 
-    @contextmanager
-    def snapshot(self, tables: Sequence[Table] = ()) -> Iterator[DuckDBSession]:
-        """`tables` may have been fetched by another connection."""
-        session = _Session(self.connection, self.dialect, lambda name: None)
-        session.tables, session.filled = self._tables | {table.name: table for table in tables}, {}
-        with self.connection.transaction():
-            yield session
-            for name in session.temporaries:
-                session.execute(f"DROP TABLE {name}")
+    def _session(self, lock: Callable[[TableName], None]) -> DuckDBSession:
+        session = _Session(self.connection, self.dialect, lock)
+        session.tables, session.filled = self._tables, {}
+        return session
+
+    def snapshot(self, tables: Sequence[Table] = ()) -> AbstractContextManager[DuckDBSession]:
+        self._tables |= {table.name: table for table in tables}  # another connection may have fetched them
+        return super().snapshot(tables)
 
     def interrupt(self) -> None:
         self._broker.interrupt()

@@ -9,9 +9,19 @@ import time
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
-from urllib.parse import quote, unquote
+from urllib.parse import unquote
 
-from tidegate.errors import Error, LoadError, Transient, Unreachable, UsageError, conceal, mask, missing_extra
+from tidegate.errors import (
+    SECRET_NAME,
+    Error,
+    LoadError,
+    Transient,
+    Unreachable,
+    UsageError,
+    conceal,
+    mask,
+    missing_extra,
+)
 
 try:
     from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
@@ -22,7 +32,6 @@ log = logging.getLogger("tidegate.kafka")
 log.addHandler(logging.NullHandler())
 
 _PATIENCE = 10.0  # seconds, unless the URL has socket.timeout.ms
-_SECRET = re.compile(r"password|secret|passphrase|\.pem$|jaas|oauthbearer\.config")
 _DEFAULTS = {
     "client.id": "tidegate",
     "group.id": "tidegate",  # the client wants one, but the group is never joined
@@ -65,9 +74,9 @@ def settings(url: str) -> dict[str, str]:
         user, _, password = login.partition(":")
         written = {"sasl.username": user, "sasl.password": password} | written
     given = {name: unquote(value) for name, value in written.items()}
-    for name in filter(_SECRET.search, given):
-        for form in (written[name], given[name], quote(given[name], safe="")):
-            conceal(*((form, "***") if len(form) >= 12 else (f"{name}={form}", f"{name}=***")))
+    for name, value in given.items():
+        if re.fullmatch(SECRET_NAME, name) and len(value) >= 12:  # the client may quote it with no name beside it
+            conceal(value, "***")
     if not re.fullmatch(r"[\w.\[\]:-]+(,[\w.\[\]:-]+)*", hosts):
         raise UsageError("Write kafka://host:port, and name topics with -t.", "bad_endpoint")
     if "sasl.username" in given and "security.protocol" not in given:
@@ -163,8 +172,9 @@ class Broker:
             raise self._failure(None)
         return range(*found)
 
-    def read(self, topic: str, wanted: Mapping[int, range]) -> Generator[Message, None, None]:
-        """Each partition's committed messages in order. It raises rather than end early."""
+    def read(self, topic: str, wanted: Mapping[int, range]) -> Generator[Message, None, dict[int, int]]:
+        """Each partition's committed messages in order. Returns where they ended, if before the wanted end."""
+        early = {}
         ends = {number: offsets.stop for number, offsets in wanted.items() if offsets}
         self._client.assign([TopicPartition(topic, number, wanted[number].start) for number in ends])
         try:
@@ -178,15 +188,16 @@ class Broker:
                 if number not in ends:
                     continue
                 if error and offset < ends[number]:
-                    raise Transient(f"Partition {number} ended before offset {ends[number]}.", "source_changed")
+                    early[number] = offset
                 if not error and offset < ends[number]:
                     stamp, headers = max(record.timestamp()[1], 0) * 1000, dict(record.headers() or ())
                     yield Message(number, offset, stamp, record.key(), record.value(), headers)
-                if offset >= ends[number] - 1:
+                if error or offset >= ends[number] - 1:
                     del ends[number]
                     self._client.incremental_unassign([TopicPartition(topic, number)])
         finally:
             self._client.unassign()
+        return early
 
     def _next(self) -> Any:
         deadline = time.monotonic() + self._patience * 3  # a fetch may be large

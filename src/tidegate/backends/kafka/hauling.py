@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import astuple
 from functools import partial
@@ -30,11 +30,17 @@ def _digest(message: Message) -> str:
 
 class TopicHaul(Haul):
     def __init__(
-        self, broker: Broker, topic: str, options: TableOptions, saved: Position | None, last: Details | None
+        self,
+        broker: Broker,
+        topic: str,
+        extents: Mapping[int, range],
+        options: TableOptions,
+        saved: Position | None,
+        last: Details | None,
     ) -> None:
         self._broker, self._topic, self._options, self._saved = broker, topic, options, saved or {}
-        self._journal, self._extents = Journal(), broker.extents(topic)
-        self.is_whole = not any(offsets.start for offsets in self._extents.values())
+        self._journal, self.extents = Journal(), dict(extents)
+        self.is_whole = not any(offsets.start for offsets in self.extents.values())
         last = None if options.full_refresh and self.is_whole else last  # nothing of it will stay
         self.shape = Shape(options, self._saved.get("shape"), last)
         self._decoder = Decoder(options.format or self._saved.get("format"))
@@ -44,7 +50,7 @@ class TopicHaul(Haul):
         self._marks = {int(number): Moment(*one) for number, one in self._saved.get("marks", {}).items()}
         self._truncated = Moment(*self._saved["truncated"]) if self._saved.get("truncated") else None
         self._reapplied: Moment | None = None  # a truncate that came after later changes had been loaded
-        self._starts = {number: self._offsets.get(number, offsets.start) for number, offsets in self._extents.items()}
+        self._starts = {number: self._offsets.get(number, offsets.start) for number, offsets in self.extents.items()}
         self.from_start = not saved
         self.gap = self._gap() or self._read()
         is_copy = not options.transform and options.mode != "append"
@@ -53,9 +59,9 @@ class TopicHaul(Haul):
         self.defaults = frozenset(self._decoder.defaults)
 
     def _gap(self) -> str | None:
-        if any(number not in self._extents or at > self._extents[number].stop for number, at in self._offsets.items()):
+        if any(number not in self.extents or at > self.extents[number].stop for number, at in self._offsets.items()):
             return "the topic ends before the saved offsets, so it was made anew or lost messages"
-        for number, offsets in () if self.from_start else self._extents.items():
+        for number, offsets in () if self.from_start else self.extents.items():
             if (start := self._offsets.get(number, 0)) < offsets.start:
                 return f"retention removed offsets {start} to {offsets.start - 1} of partition {number} unread"
         return None
@@ -63,24 +69,24 @@ class TopicHaul(Haul):
     def _read(self) -> str | None:
         checks, last = dict(self._lasts), dict[int, Message]()
         wanted = {}
-        for number, offsets in self._extents.items():
+        for number, offsets in self.extents.items():
             is_kept = number in checks and checks[number][0] in offsets
             wanted[number] = range(checks[number][0] if is_kept else self._starts[number], offsets.stop)
-        for message in self._messages(wanted):
-            number = message.partition
-            if message.offset >= self._starts[number]:
-                self._take(message, past=False)
-                last[number] = message
-            elif message.offset != checks[number][0] or _digest(message) != checks[number][1]:
-                return (
-                    f"offset {message.offset} of partition {number} holds another message, so the topic was made anew"
-                )
+        with closing(self._messages(wanted)) as messages:
+            for message in messages:
+                number = message.partition
+                if message.offset >= self._starts[number]:
+                    self._take(message, past=False)
+                    last[number] = message
+                elif message.offset != checks[number][0] or _digest(message) != checks[number][1]:
+                    return f"offset {message.offset} of partition {number} has changed, so the topic was made anew"
         self._lasts |= {number: (message.offset, _digest(message)) for number, message in last.items()}
         return None
 
-    def _messages(self, wanted: Mapping[int, range]) -> Iterator[Message]:
-        with closing(self._broker.read(self._topic, wanted)) as messages:
-            yield from messages
+    def _messages(self, wanted: Mapping[int, range]) -> Generator[Message, None, None]:
+        """A partition ends early at a transaction that is still open."""
+        for number, end in (yield from self._broker.read(self._topic, wanted)).items():
+            self.extents[number] = range(self.extents[number].start, max(end, self._offsets.get(number, 0)))
 
     def _take(self, message: Message, past: bool) -> None:
         try:
@@ -103,7 +109,7 @@ class TopicHaul(Haul):
 
     def _look_back(self, number: int, moment: Moment | None) -> bool:
         """Take in what earlier runs read of a partition since `moment`, or all. False if some of that is gone."""
-        low, size = self._extents[number].start, _FIRST_LOOK_BACK
+        low, size = self.extents[number].start, _FIRST_LOOK_BACK
         while True:
             first = self._journal.one(
                 "SELECT position, time FROM steps WHERE part = ? AND past AND kind <> ? ORDER BY offset",
@@ -114,18 +120,23 @@ class TopicHaul(Haul):
             if (end := self._starts[number]) <= low:
                 return low == 0
             self._starts[number], size = max(end - size, low) if moment else low, size * 4
-            for message in self._messages({number: range(self._starts[number], end)}):
-                self._take(message, past=True)
+            with closing(self._messages({number: range(self._starts[number], end)})) as messages:
+                for message in messages:
+                    self._take(message, past=True)
 
     def _mend(self, in_target: bool) -> None:
         journal = self._journal
         if self._decoder.format == "debezium":
             self._mend_order()
-        names = (name for name in journal.unchanged("NOT past") if name not in (self._options.exclude or ()))
+        names = (
+            name
+            for name in journal.unchanged("true" if self._reapplied else "NOT past")
+            if name not in (self._options.exclude or ())
+        )
         wanted = frozenset(name for name in names if {name, "*"} & set(self._options.columns or ["*"]))
         if wanted:
             mending.pair_moves(journal)
-            for number in self._extents if not in_target or mending.has_lone_moves(journal) else ():
+            for number in self.extents if not in_target or mending.has_lone_moves(journal) else ():
                 self._look_back(number, None)
             mending.pair_moves(journal)
         if self._decoder.format == "debezium":
@@ -163,7 +174,7 @@ class TopicHaul(Haul):
     @property
     def position(self) -> Position:
         return {
-            "offsets": {str(number): offsets.stop for number, offsets in self._extents.items()},
+            "offsets": {str(number): offsets.stop for number, offsets in self.extents.items()},
             "lasts": {str(number): last for number, last in self._lasts.items()},
             "marks": {str(number): astuple(mark) for number, mark in self._marks.items()},
             "truncated": self._truncated and astuple(self._truncated),

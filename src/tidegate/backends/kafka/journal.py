@@ -150,7 +150,15 @@ def _number(transaction: str) -> int:
 def _texts(rows: list[Values], column: Column) -> pa.Array:
     yes, no = ("t", "f") if column.type.kind is Kind.BOOL else ("true", "false")
     values = (row.get(column.name) for row in rows)
-    return pa.array([yes if value is True else no if value is False else value for value in values], pa.string())
+    texts = [yes if value is True else no if value is False else value for value in values]
+    if column.type.kind is Kind.DECIMAL and column.type.size and (scale := column.type.scale):
+        texts = [text and _padded(text, scale) for text in texts]
+    return pa.array(texts, pa.string())
+
+
+def _padded(number: str, scale: int) -> str:
+    whole, _, fraction = number.partition(".")
+    return f"{whole}.{fraction.ljust(scale, '0')}"
 
 
 def _batches(

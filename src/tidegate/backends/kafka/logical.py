@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from base64 import b64decode
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import date
 from decimal import Decimal
 from functools import partial
@@ -25,7 +25,7 @@ _EPOCH, _DAYS_IN_400_YEARS = date(1970, 1, 1).toordinal(), 146_097
 _ENDLESS_STAMPS = {9223372036825200000: "infinity", -9223372036832400000: "-infinity"}
 _ENDLESS_DAYS = {-2147472692: "infinity", -2147472691: "-infinity"}
 _UNITS = {"": 3, "Micro": 6, "Nano": 9}
-_ISO_INTERVAL = re.compile(r"P(-?\d+Y)?(-?\d+M)?(-?\d+D)?(T(-?\d+H)?(-?\d+M)?(-?\d+(\.\d{1,6})?S)?)?")
+_ISO_INTERVAL = r"P(?:(-?\d+)Y)?(?:(-?\d+)M)?(?:(-?\d+)D)?(?:T(?:(-?\d+)H)?(?:(-?\d+)M)?(?:(-?\d+(?:\.\d{1,6})?)S)?)?"
 
 
 def _only(kind: type, value: Any) -> Any:
@@ -93,27 +93,47 @@ def _iso(type: Type, spell: Callable[[str], str], value: Any) -> Typed:
         return TEXT, value
 
 
-def _matching(pattern: str | re.Pattern[str], value: str) -> str:
-    if not re.fullmatch(pattern, value):
+def _parts(pattern: str, value: str) -> tuple[str, ...]:
+    if not (found := re.fullmatch(pattern, value)):
         raise ValueError(value)
-    return value
+    return found.groups("")
+
+
+def _time_of_day(zone: str, value: str) -> str:
+    clock, fraction, offset = _parts(rf"(\d\d:\d\d:\d\d)(\.\d{{1,6}})?({zone})", value)
+    return clock + fraction.rstrip("0").rstrip(".") + offset.removesuffix(":00")
 
 
 def _iso_time(value: str) -> str:
-    return _matching(r"\d\d:\d\d:\d\d(\.\d{1,6})?", value.removesuffix("Z"))
+    return _time_of_day("", value.removesuffix("Z"))
 
 
 def _zoned_time(value: str) -> str:
-    return _matching(r"\d\d:\d\d:\d\d(\.\d{1,6})?[+-]\d\d(:\d\d)?", value.replace("Z", "+00"))
+    return _time_of_day(r"[+-]\d\d(?::\d\d)?", value.replace("Z", "+00"))
+
+
+def _span(months: int, days: int, ticks: int, digits: int) -> str:
+    """As a database prints an interval, with no part that is zero."""
+
+    def spelled(total: int, sizes: Sequence[int | str], letters: str) -> str:
+        parts = (f"{Decimal(size):f}{letter}" for size, letter in zip(sizes, letters, strict=True) if Decimal(size))
+        return "".join("-" * (total < 0) + part for part in parts)
+
+    day = spelled(months, divmod(abs(months), 12), "YM") + spelled(days, [abs(days)], "D")
+    clock = spelled(ticks, _clock(abs(ticks), digits).split(":"), "HMS")
+    return f"P{day}T{clock}" if clock else f"P{day or 'T0S'}"
+
+
+def _interval(value: str) -> str:
+    years, months, days, hours, minutes, seconds = (Decimal(part or 0) for part in _parts(_ISO_INTERVAL, value))
+    return _span(int(years * 12 + months), int(days), int((hours * 3600 + minutes * 60 + seconds) * 10**6), 6)
 
 
 def _duration(digits: int, value: Any) -> Typed:
     ticks = Decimal(value if isinstance(value, Number) else _only(int, value))
     if ticks.adjusted() > 19 or ticks != int(ticks):
         raise ValueError(value)
-    hours, minutes, seconds = _clock(abs(int(ticks)), digits).split(":")
-    sign, type = "-" * (ticks < 0), TEXT if digits == 9 and ticks % 1000 else _INTERVAL
-    return type, f"PT{sign}{int(hours)}H{sign}{int(minutes)}M{sign}{Decimal(seconds):f}S"
+    return TEXT if digits == 9 and ticks % 1000 else _INTERVAL, _span(0, 0, int(ticks), digits)
 
 
 def _float(type: Type, value: Any) -> Typed:
@@ -165,7 +185,7 @@ _NAMED: dict[str | None, tuple[Type, Convert]] = {
     f"{_OURS}Date": (_DATE, _date),
     f"{_OURS}ZonedTimestamp": _from_iso(INSTANT, text.timestamp),
     f"{_OURS}ZonedTime": _from_iso(_TIMETZ, _zoned_time),
-    f"{_OURS}Interval": _from_iso(_INTERVAL, partial(_matching, _ISO_INTERVAL)),
+    f"{_OURS}Interval": _from_iso(_INTERVAL, _interval),
     f"{_OURS}IsoDate": _from_iso(_DATE, lambda value: date.fromisoformat(value.removesuffix("Z")).isoformat()),
     f"{_OURS}IsoTime": _from_iso(Type(Kind.TIME, 6), _iso_time),
     f"{_OURS}IsoTimestamp": _from_iso(Type(Kind.TIMESTAMP, 6), lambda value: text.timestamp(value.removesuffix("Z"))),

@@ -21,22 +21,22 @@ def void_repeats(journal: Journal) -> None:
     """
     journal.run("CREATE TABLE repeats (step INTEGER PRIMARY KEY)")
     steps = journal.run(
-        "SELECT part, key, rowid, kind, position, snapshot, row_number() OVER"
+        "SELECT part, key, rowid, kind, position, row, snapshot, row_number() OVER"
         " (PARTITION BY part, key, position, kind, CASE WHEN key IS NULL THEN row END ORDER BY offset) > 1"
         " FROM steps WHERE kind <> ? ORDER BY part, key, offset, rowid",
         TRUNCATE,
     )
     for (_, key), of_key in groupby(steps, lambda step: step[:2]):
-        latest, previous, is_void = "", None, False
-        for _, _, step, kind, position, is_snapshot, is_known in of_key:
+        latest, state, previous, is_void = "", ("", b""), None, False
+        for _, _, step, kind, position, row, is_snapshot, is_known in of_key:
             if kind == TOMBSTONE:
                 is_void = previous == DELETE
             elif key is None:  # equal rows may share a position, so one is a repeat only among others
                 is_void = is_known and position and not is_snapshot and (position < latest or is_void)
                 latest = max(latest, position)
             else:
-                is_void = is_known and "" < position < latest
-                latest = latest if is_void else position
+                is_void = is_known and position and (position < latest or (position, state) == (latest, (kind, row)))
+                latest, state = (latest, state) if is_void else (position, (kind, row))
             previous = kind
             if is_void:
                 journal.run("INSERT INTO repeats VALUES (?)", step)
@@ -85,6 +85,17 @@ def has_lone_moves(journal: Journal) -> bool:
     )
 
 
+def _was_deleted(journal: Journal, step: int) -> bool:
+    """Whether an earlier run took the key that this row moved from out of the target."""
+    return bool(
+        journal.one(
+            "SELECT 1 FROM steps AS s JOIN steps AS d ON d.kind = 'd' AND d.position = s.position"
+            " WHERE s.rowid = ? AND d.key = s.origin AND d.past",
+            step,
+        )
+    )
+
+
 def fill_values(journal: Journal, wanted: frozenset[str], in_target: bool) -> Iterator[Fault]:
     """Take each value that was left out from the row's previous message, or else leave it to the target."""
     journal.run("CREATE INDEX by_key ON line (key, number)")
@@ -101,7 +112,8 @@ def fill_values(journal: Journal, wanted: frozenset[str], in_target: bool) -> It
             held, lacking = marshal.loads(earlier[0]), json.loads(earlier[1] or "[]")
             values |= {name: held.get(name) for name in missing if name not in lacking}
             missing = [name for name in missing if name in lacking]
-        is_lost = bool(missing) and not past and (not in_target or origin == "" or key is None)
+        is_gone = origin == "" or (missing and origin and _was_deleted(journal, step))
+        is_lost = bool(missing and not past and (is_gone or not in_target or key is None))
         journal.run(
             "UPDATE steps SET row = ?, unchanged = ?, void = ? WHERE rowid = ?",
             *(marshal.dumps(values, 2), json.dumps(missing) if missing else None, is_lost, step),
@@ -111,7 +123,8 @@ def fill_values(journal: Journal, wanted: frozenset[str], in_target: bool) -> It
                 f'it leaves out the unchanged value of column "{missing[0]}", and no earlier message has it; REPLICA'
                 " IDENTITY FULL on the source's table keeps such values in the messages"
             )
-            yield (partition, offset, reason, *marshal.loads(message))
+            value, message_key = marshal.loads(message)
+            yield partition, offset, reason, value, message_key
 
 
 def ties(journal: Journal) -> Iterator[Fault]:
