@@ -19,10 +19,9 @@ from tidegate.backends.mysql.changelog_keys import unpacked
 from tidegate.backends.mysql.changelog_triggers import BATCH, ID, IS_MARKER, Installed
 from tidegate.backends.mysql.connection import number_of
 from tidegate.backends.mysql.database import MySQL
-from tidegate.backends.mysql.definitions import Definition, account, qualified, traits_of
+from tidegate.backends.mysql.definitions import Definition, account, qualified, ticked, traits_of
 from tidegate.changelogs import Backlog, Changelog, Setup, Subscriber, log_name
 from tidegate.changes import Position
-from tidegate.dialect import listed, quote
 from tidegate.errors import LoadError
 from tidegate.results import Notice
 from tidegate.schema import Table
@@ -193,10 +192,11 @@ class MySQLChangelog(Changelog):
         return None
 
     def _keys(self, table: Table, found: Installed, due: str, names: Sequence[str]) -> str:
-        traits = traits_of(self._connection, table)
-        outputs = (f"{unpacked(quote(name), table.column(name), traits[name])} AS {quote(name)}" for name in names)
+        """It stands in for a table, as a user's query does, and so is read in the server's own `sql_mode`."""
+        traits, columns = traits_of(self._connection, table), ", ".join(map(ticked, names))
+        outputs = (f"{unpacked(ticked(name), table.column(name), traits[name])} AS {ticked(name)}" for name in names)
         # Distinct as bytes, since a collation may take two spellings of a key for one.
-        return f"SELECT {', '.join(outputs)} FROM (SELECT DISTINCT {listed(names)} FROM {found.log} WHERE {due}) AS e"
+        return f"SELECT {', '.join(outputs)} FROM (SELECT DISTINCT {columns} FROM {found.log} WHERE {due}) AS e"
 
     def acknowledge(self, table: Table, subscriber: Subscriber, position: Position) -> None:
         found, batch = triggers.find(self._connection, table), int(position["batch"] or 0)
