@@ -107,10 +107,13 @@ def source(request):
     return request.getfixturevalue({"postgres": "pg", "duckdb": "duck_source", "sqlite": "lite_source"}[request.param])
 
 
-@pytest.fixture(params=["postgres", "duckdb", "sqlite"], ids="into_{}".format)
+@pytest.fixture(
+    params=os.environ.get("TIDEGATE_TEST_TARGETS", "postgres,duckdb,sqlite").split(","), ids="into_{}".format
+)
 def target(request):
-    """An empty target of each kind."""
-    return request.getfixturevalue({"postgres": "pg_target", "duckdb": "duck", "sqlite": "lite"}[request.param])
+    """An empty target of each kind. The kinds mariadb and mysql are slower, so only some tests ask for them."""
+    fixtures = {"postgres": "pg_target", "duckdb": "duck", "sqlite": "lite"}
+    return request.getfixturevalue(fixtures.get(request.param, request.param))
 
 
 @pytest.fixture

@@ -1,17 +1,21 @@
-"""What every backend must do. A new one inherits this suite by joining the `target` fixture."""
+"""What every backend must do. A new one inherits this suite by joining `pytestmark`."""
 
 import hashlib
+import re
 from contextlib import closing, suppress
 
 import pyarrow as pa
 import pytest
 
 from tidegate.backends import endpoint
+from tidegate.dialect import Sha256Ranges
 from tidegate.errors import BusyError, Error, UsageError
 from tidegate.filters import EVERYTHING, Compare, IsNull, Ranges, in_ranges
 from tidegate.options import RunOptions
 from tidegate.schema import BIGINT, BOOL, DOUBLE, INSTANT, TEXT, Kind, TableName, Type
-from tidegate.target import Index
+from tidegate.target import Alteration, Index
+
+pytestmark = pytest.mark.parametrize("target", ["postgres", "duckdb", "sqlite", "mariadb", "mysql"], indirect=True)
 
 # Values in the form in which they travel, which each backend must take and give back.
 TEXT_FORMS = {
@@ -29,6 +33,18 @@ TEXT_FORMS = {
     Type(Kind.JSON): ['{"a": 1.10}', "null"],
     Type(Kind.LIST, item=BIGINT): ["[1,null]", "[]"],
 }
+# For a backend that declares one of those unfit for its type.
+ORDINARY = {
+    Kind.FLOAT: "1e+300",
+    Kind.DATE: "0001-01-01",
+    Kind.TIMESTAMP: "9999-12-31 23:59:50",
+    Kind.TIMESTAMPTZ: "1900-01-01 00:00:00+00",
+}
+
+
+def forms(dialect, column, values):
+    unfit = dialect.unfit(column.type)
+    return [ORDINARY[column.type.kind] if unfit and re.search(unfit, value) else value for value in values]
 
 
 def connect(database):
@@ -57,7 +73,7 @@ def read(snapshot, table, rows=EVERYTHING):
 def test_a_description_has_columns_in_order_and_only_keys_that_identify_a_row(backend, name):
     with backend.transaction() as transaction:
         transaction.execute(
-            "CREATE TABLE k (b integer NOT NULL, a integer NOT NULL, u text NOT NULL UNIQUE, maybe text UNIQUE,"
+            "CREATE TABLE k (b integer NOT NULL, a integer NOT NULL, u char(9) NOT NULL UNIQUE, maybe char(9) UNIQUE,"
             " PRIMARY KEY (a, b))"
         )
         transaction.execute("CREATE VIEW v AS SELECT * FROM t")
@@ -72,11 +88,11 @@ def test_a_description_has_columns_in_order_and_only_keys_that_identify_a_row(ba
 def test_values_come_back_as_they_were_written_and_columns_as_they_were_planned(backend, name):
     name = TableName(name.schema, "forms")
     columns = [backend.dialect.column(f"c{number}", type) for number, type in enumerate(TEXT_FORMS)]
-    arrays = [[*values, None] for values in TEXT_FORMS.values()]
+    arrays = [[*forms(backend.dialect, *pair), None] for pair in zip(columns, TEXT_FORMS.values(), strict=True)]
     batch = pa.record_batch([["cut off", *values] for values in arrays], [column.name for column in columns])
     with backend.transaction() as transaction:
         transaction.create_table(name, columns, Index())
-        transaction.write(backend.dialect.table(name), columns, iter([batch.slice(1)]))
+        transaction.write(transaction.dialect.table(name), columns, iter([batch.slice(1)]))
     with backend.snapshot() as snapshot:
         table = snapshot.existing(name)
         assert read(snapshot, table) == list(zip(*arrays, strict=True))
@@ -97,9 +113,10 @@ def test_a_rollback_undoes_rows_and_definitions(backend, name):
         table = snapshot.existing(name)
         rows = read(snapshot, table)
     with pytest.raises(KeyError), backend.transaction() as transaction:
-        transaction.retype(table, backend.dialect.column("n", TEXT), "CAST(n AS text)")
-        transaction.add_column(table, backend.dialect.column("extra", TEXT))
-        transaction.execute("DELETE FROM t")
+        text, extra = backend.dialect.column("n", TEXT), backend.dialect.column("extra", TEXT)
+        retyped = ((text, transaction.converted(table.column("n"), text)),)
+        altered = transaction.alter(table, Alteration(Index(), retyped=retyped, added=(extra,)))
+        assert transaction.delete(transaction.relation(altered), "t.extra IS NULL") == 4
         transaction.create_table(TableName(name.schema, "other"), table.columns, Index())
         raise KeyError
     with backend.snapshot() as snapshot:
@@ -149,13 +166,12 @@ def test_filters_and_extremes_pick_the_same_rows_everywhere(backend, name):
 
 
 def test_key_ranges_are_the_same_everywhere(backend, name):
-    def hashed(text):
-        return int(hashlib.md5(text.encode()).hexdigest()[:15], 16) >> 40
+    def hashed(digest):
+        return [int(digest(text.encode()).hexdigest()[:15], 16) >> 40 for text in ("-3|é", "1|B", "2|a", "9|")]
 
-    expected = {
-        Ranges(("id",), shift=2): [-1, 0, 0, 2],
-        Ranges(("id", "name"), bits=20): [hashed(text) for text in ("-3|é", "1|B", "2|a", "9|")],
-    }
+    expected = {Ranges(("id",), shift=2): [-1, 0, 0, 2], Sha256Ranges(("id", "name"), bits=20): hashed(hashlib.sha256)}
+    if backend.dialect.has_md5:
+        expected[Ranges(("id", "name"), bits=20)] = hashed(hashlib.md5)
     with backend.snapshot() as snapshot:
         table = snapshot.existing(name)
         for ranges, numbers in expected.items():
@@ -165,7 +181,13 @@ def test_key_ranges_are_the_same_everywhere(backend, name):
 
 
 def test_digests_fingerprints_and_comparisons_see_the_smallest_change(backend, name):
-    edits = ["n = -n", "name = upper(name)", "name = name || ' '", "name = coalesce(name, '')", "id = -id + 20"]
+    edits = [
+        "n = -n",
+        "name = upper(name)",
+        "name = replace(name, 'B', 'B ')",
+        "name = coalesce(name, '')",
+        "id = -id + 20",
+    ]
     with backend.transaction() as transaction:
         table, dialect = transaction.existing(name), backend.dialect
 

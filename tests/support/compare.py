@@ -30,6 +30,8 @@ TYPE_NAMES = {
     "bytes": ("bytea", "blob"),
 }
 TYPES = {name: kind for kind, names in TYPE_NAMES.items() for name in names}
+MYSQL_TIMES = {7: "instant", 10: "date", 11: "time", 12: "timestamp"}  # by the protocol's numbers
+MYSQL_TYPES = MYSQL_TIMES | dict.fromkeys([1, 2, 3, 8, 9, 13, 246], "number") | {4: "single", 5: "double", 245: "json"}
 # Python has no infinite date and no interval of months, so these types are fetched as text.
 BEYOND_PYTHON = {"instant", "timestamp", "date", "time", "interval"}
 
@@ -99,4 +101,14 @@ def _fetch_sqlite(database, query):
         return [None] * len(cursor.description), cursor.fetchall()
 
 
-FETCHERS = {"postgres": _fetch_postgres, "duckdb": _fetch_duckdb, "sqlite": _fetch_sqlite}
+def _fetch_mysql(database, query):
+    """Times as text, since the driver makes None of a zero date, and a `timedelta` of a time of day."""
+    with closing(database.connect()) as connection:
+        connection.decoders = {
+            number: read for number, read in connection.decoders.items() if number not in MYSQL_TIMES
+        }
+        cursor = connection.execute(query)
+        return [MYSQL_TYPES.get(column[1]) for column in cursor.description], cursor.fetchall()
+
+
+FETCHERS = {"mysql": _fetch_mysql, "postgres": _fetch_postgres, "duckdb": _fetch_duckdb, "sqlite": _fetch_sqlite}

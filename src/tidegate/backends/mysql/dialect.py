@@ -98,9 +98,9 @@ class MySQLDialect(Dialect):
         if type.kind in (Kind.TIME, Kind.TIMESTAMP, Kind.TIMESTAMPTZ):
             value = self.without_zeros(value) if type.size else value
             return f"concat({value}, '+00')" if type.kind is Kind.TIMESTAMPTZ else value
-        if column.lineage and column.lineage[0].startswith(types.CHARSET):
+        if charset := types.odd_charset(column):
             # A character that Unicode lacks would come as "?". It comes as a byte that is no UTF-8 instead.
-            unicode, charset = f"CONVERT({value} USING utf8mb4)", column.lineage[0].removeprefix(types.CHARSET)
+            unicode = f"CONVERT({value} USING utf8mb4)"
             is_lost = f"CAST(CONVERT({unicode} USING {charset}) AS BINARY) <> CAST({value} AS BINARY)"
             return f"CASE WHEN {is_lost} THEN x'ff' ELSE CAST({unicode} AS BINARY) END"
         return value

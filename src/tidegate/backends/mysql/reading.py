@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import replace
+from itertools import chain
 
 from tidegate.backends.mysql import catalog, types
 from tidegate.backends.mysql.connection import Connection
 from tidegate.backends.mysql.dialect import MySQLDialect
 from tidegate.backends.mysql.drivers import Raw
-from tidegate.changes import BATCH_BYTES, Batches, Chunk
-from tidegate.dialect import quote
+from tidegate.backends.mysql.packing import Packing
+from tidegate.changes import BATCH_BYTES, Batches, Chunk, Rows
+from tidegate.dialect import listed, quote
 from tidegate.errors import UsageError
-from tidegate.filters import EVERYTHING, Filter
+from tidegate.filters import EVERYTHING, Filter, Groups
 from tidegate.schema import Column, Kind, Table, TableName
 from tidegate.source import Row, Snapshot
 from tidegate.streams import read_ahead
@@ -56,43 +58,49 @@ class MySQLSnapshot(Snapshot):
         found = self.query(self.select(table, f"CAST({value} AS CHAR)", rows))[0][0]
         return None if found is None else str(found)
 
-    def _lots(self, sql: str, columns: Sequence[Column]) -> Generator[list[Raw], None, None]:
-        """Rows of about `BATCH_BYTES` together."""
-        long = [place for place, column in enumerate(columns) if types.is_long(types.declaration(column))]
+    def scan(self, table: Table, columns: Sequence[Column], rows: Filter | Groups, limit: int | None = None) -> Rows:
+        """Between two MySQLs the rows are the same batches, which then need no check."""
+        packing = Packing.of(columns, self.connection.max_packet)
+        values = ("1" if one.name == table.flag else listed([one.name], quote(table.name.name)) for one in columns)
+        outputs = packing.outputs(list(map(self.dialect.render, values, columns)))
+        parts = self._groups(table, rows) if isinstance(rows, Groups) else [rows]
+        sql = " UNION ALL ".join(self.select(table, outputs, part) for part in parts)
+
+        def batches() -> Batches:
+            return self._batches(sql if limit is None else f"{sql} LIMIT {limit}", packing)
+
+        def chunks() -> Generator[Chunk, None, None]:
+            with closing(batches()) as given:
+                yield from (Chunk(batch, len(batch)) for batch in given)
+
+        return Rows(tuple(columns), batches, chunks)
+
+    def batches(self, sql: str, columns: Sequence[Column]) -> Batches:
+        return self._batches(sql, Packing(columns))
+
+    def chunks(self, sql: str) -> Generator[Chunk, None, None]:
+        raise NotImplementedError("A scan makes its own.")
+
+    def _batches(self, sql: str, packing: Packing) -> Batches:
+        def converted() -> Batches:
+            with closing(self._lots(self._prepared(sql), packing)) as lots:
+                for rows in lots:
+                    from tidegate.backends.mysql import values  # with Arrow, which a run that finds no rows is spared
+
+                    yield values.to_batch(packing.arrays(rows), packing.columns)
+
+        return read_ahead(converted(), 2)
+
+    def _lots(self, sql: str, packing: Packing) -> Generator[list[Raw], None, None]:
+        """Rows of about `BATCH_BYTES` together. Few are taken at a time where each may be huge."""
         lot: list[Raw] = []
         size = 0
-        with closing(self.connection.stream(sql, 16 if long else 256)) as stream:
+        with closing(self.connection.stream(sql, 16 if packing.apart else 128)) as stream:
             for rows in stream:
                 lot += rows
-                size += len(rows) * (sum(len(value or "") + 16 for value in rows[0]))
-                size += sum(len(row[place] or "") for row in rows for place in long)
+                size += sum(map(len, filter(None, chain.from_iterable(rows)))) + 32 * len(rows) * len(rows[0])
                 if size > BATCH_BYTES:
                     yield lot
                     lot, size = [], 0
         if lot:
             yield lot
-
-    def _batches(self, sql: str, columns: Sequence[Column]) -> Batches:
-        with closing(self._lots(sql, columns)) as lots:
-            for rows in lots:
-                import pyarrow as pa
-
-                from tidegate.backends.mysql import values
-
-                yield values.to_batch([pa.array(one, pa.binary()) for one in zip(*rows, strict=True)], columns)
-
-    def batches(self, sql: str, columns: Sequence[Column]) -> Batches:
-        return read_ahead(self._batches(self._prepared(sql), columns), 2)
-
-    def chunks(self, sql: str) -> Generator[Chunk, None, None]:
-        raise NotImplementedError
-
-    def scan(self, table, columns, rows, limit=None):  # type: ignore
-        scan = super().scan(table, columns, rows, limit)
-
-        def chunks() -> Generator[Chunk, None, None]:
-            with closing(scan.batches()) as batches:
-                for batch in batches:
-                    yield Chunk(batch, len(batch))
-
-        return replace(scan, chunks=chunks)

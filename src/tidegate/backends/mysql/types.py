@@ -28,7 +28,7 @@ CHARACTERS = TEXTS | {"char", "varchar", "enum", "set"}
 _SHAPES = {"point", "linestring", "polygon", "multipoint", "multilinestring", "multipolygon", "geometry"}
 _SHAPES |= {"geometrycollection", "geomcollection"}
 _UNICODE = (None, "utf8mb4", "utf8mb3", "utf8", "latin1")  # character sets whose every value has a UTF-8 form
-CHARSET = "charset:"
+_CHARSET = "charset:"
 _SYNONYMS = {"integer": "int", "numeric": "decimal", "dec": "decimal", "real": "double", "double precision": "double"}
 _NAMED = re.compile(r"(double precision|[a-z]+\d?)(?: ?\( ?(\d+) ?(?:, ?(\d+) ?)?\))?( unsigned)?")
 _LABEL = r"'((?:[^'\\]|''|\\.)*)'"
@@ -65,6 +65,12 @@ def labels(declared: str) -> tuple[str, ...]:
 def is_long(declared: str) -> bool:
     """Whether an index takes only the start of a value, and a sort looks at no more."""
     return base(declared) in TEXTS | BLOBS | _SHAPES | {"json", "vector"}
+
+
+def odd_charset(column: Column) -> str | None:
+    """The column's character set, if some of its values may have no UTF-8 form."""
+    first = column.lineage[0] if column.lineage else ""
+    return first.removeprefix(_CHARSET) if first.startswith(_CHARSET) else None
 
 
 def stored_type(column: Column) -> Type:
@@ -112,11 +118,12 @@ def described(name: str, declared: str, charset: str | None = None, comment: str
 
 
 def _characters(name: str, declared: str, charset: str | None) -> Column:
-    kind, lineage = base(declared), () if charset in _UNICODE else (f"{CHARSET}{charset}",)
+    kind, lineage = base(declared), tuple([] if charset in _UNICODE else [f"{_CHARSET}{charset}"])
     if kind in ("enum", "set"):
+        lineage += tuple(f"label:{label}" for label in labels(declared))
         if "?" in declared:  # the catalog shows a label's emoji so
-            return Column(name, TEXT, "longtext", lineage=(*lineage, *labels(declared)), local=declared)
-        return Column(name, TEXT, declared, lineage=(*lineage, *labels(declared)))
+            return Column(name, TEXT, "longtext", lineage=lineage, local=declared)
+        return Column(name, TEXT, declared, lineage=lineage)
     size = None if kind in TEXTS else sizes(declared)[0]
     native = kind if size is None else f"{kind}({size})"
     # The limits are in bytes, and the same text takes more of them in utf8mb4.
