@@ -40,7 +40,7 @@ def main(source, target, strategy):
     from dlt.sources.sql_database import sql_table
 
     orders = sql_table(
-        credentials=source.replace("postgresql:", "postgresql+psycopg2:"),
+        credentials=source.replace("postgresql:", "postgresql+psycopg2:").replace("mysql:", "mysql+pymysql:"),
         table="orders",
         backend="connectorx",
         backend_kwargs={"conn": source, "return_type": "arrow_stream"},

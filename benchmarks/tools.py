@@ -10,6 +10,7 @@ from pathlib import Path
 from benchmarks import orders
 from benchmarks.measure import BenchmarkError, measure
 from tests.support.command import cli
+from tests.support.host import LOOPBACK
 from tests.support.programs import postgres_bin
 
 DLT_JOB = Path(__file__).with_name("dlt_job.py")
@@ -60,6 +61,13 @@ def psql_read(source, folder, where="true"):
     """The floor for reading: the server sends the rows, and nobody looks at them."""
     copy_out = f"COPY (SELECT * FROM orders WHERE {where}) TO STDOUT (FORMAT binary)"
     return measure([*_psql(source, copy_out), "--output", "/dev/null"], folder)[0]
+
+
+def mariadb_read(server, source, folder):
+    """The same floor for MariaDB: its client prints the rows to nowhere."""
+    client = ["mariadb", "--no-defaults", "--quick", "--batch", "--raw", "--user=root", f"--host={LOOPBACK}"]
+    client += [f"--port={server.port}", "--execute=SELECT * FROM orders", source.name]
+    return measure(["sh", "-c", f"exec {shlex.join(client)} > /dev/null"], folder)[0]
 
 
 def psql_decode(source, slot, copy):

@@ -1,5 +1,6 @@
 """One pass of a suite: a fresh source, the tools' copies of it, and the same conditions for every timed run."""
 
+import shutil
 import sys
 import tempfile
 from contextlib import ExitStack
@@ -61,6 +62,11 @@ class Trial:
             database = self._new_database() if target == "postgres" else DuckDB(folder / "warehouse.duckdb")
             self._copies[tool, target] = Copy(tool, database, folder)
         return self._copies[tool, target]
+
+    def discard(self, tool, target):
+        """Have the tool's next run start from an empty target."""
+        if copy := self._copies.pop((tool, target), None):
+            shutil.rmtree(copy.folder)
 
     def change(self, change, transactions=1):
         newest = self.source.value("SELECT max(updated_at)::text FROM orders")

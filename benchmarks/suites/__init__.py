@@ -1,5 +1,8 @@
 """A suite is a module whose `run(trial)` yields cases, and whose `PEERS` names the tools that it needs installed."""
 
-from benchmarks.suites import cursor, follow, full_path, history, log, mirror
+from benchmarks.suites import cursor, files, follow, full_path, history, log, mirror, mysql
 
-SUITES = {"cursor": cursor, "mirror": mirror, "history": history, "full_path": full_path, "log": log, "follow": follow}
+SUITES = {
+    suite.__name__.rpartition(".")[2]: suite
+    for suite in (cursor, mirror, history, full_path, log, follow, mysql, files)
+}
