@@ -11,7 +11,6 @@ import re
 import threading
 import time
 import uuid
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from contextvars import ContextVar
@@ -150,15 +149,15 @@ def _transactions(connection: Connection) -> list[Row] | None:
 
 def _named(running: set[int], transactions: list[Row]) -> OpenTransactions:
     """Session 0 stands for an XA transaction that was prepared and has left its own."""
-    counts = Counter(int(session) for session, *_ in transactions)
+    sessions = {int(session) for session, *_ in transactions}
     detached = {f"xa:{id}" for session, _, id, _ in transactions if not int(session)}
     # One that was begun READ ONLY, like our own snapshots, can commit no stamp.
     names = {
-        str(session) if counts[int(session)] > 1 else f"{session}@{started}"
+        f"{session}@{started}"
         for session, started, _, only_reads in transactions
         if int(session) and not int(only_reads)
     }
-    return OpenTransactions(frozenset({*names, *detached, *map(str, running - set(counts))}), frozenset(detached))
+    return OpenTransactions(frozenset({*names, *detached, *map(str, running - sessions)}), frozenset(detached))
 
 
 def cursor_facts(connection: Connection, table: Table, column: Column) -> CursorFacts:

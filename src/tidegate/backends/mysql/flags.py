@@ -20,7 +20,7 @@ from tidegate.schema import TEXT, Column, Table
 from tidegate.source import Snapshot
 from tidegate.spools import Spool
 
-_BY_KEY = 900  # rows a transaction; MariaDB turns a longer list into a join, which may lock other rows
+_BY_KEY = 200  # rows a transaction; the server compares each with all of their keys
 _BY_SCAN = 50_000  # for a table with no key, which each transaction scans
 
 Noted = tuple[str, ...]  # a digest, how many rows have it, and their key in hexadecimal
