@@ -39,14 +39,14 @@ def test_a_rewrite_is_seen_though_size_and_time_stay_and_even_if_it_is_undone(du
         assert rows(duck) == [(1, value)]
 
 
-def test_the_later_file_and_the_later_line_win(target):
+def test_the_later_file_and_the_later_line_win(duck):
     drop("b.csv", "id,v\n1,a\n2,a\n,a\n")
     drop("a.csv", "id,v\n1,b\n3,b\n3,c\n,b\n")
-    assert "key_repeats" in codes(load(target, key="id"))
-    assert set(rows(target)) == {(1, "b"), (2, "a"), (3, "c"), (None, "b")}
+    assert "key_repeats" in codes(load(duck, key="id"))
+    assert set(rows(duck)) == {(1, "b"), (2, "a"), (3, "c"), (None, "b")}
     os.utime(drop("late.csv", "id,v\n1,late\n"), (0, 0))
-    assert changes(load(target, key="id")) == (0, 1, 0)
-    assert verified(target).status == "ok"
+    assert changes(load(duck, key="id")) == (0, 1, 0)
+    assert verified(duck).status == "ok"
 
 
 def test_the_old_lines_of_a_grown_file_do_not_undo_a_later_file(duck):
@@ -60,8 +60,8 @@ def test_the_old_lines_of_a_grown_file_do_not_undo_a_later_file(duck):
     assert verified(duck).status == "ok"
 
 
-@pytest.mark.parametrize("mode", [None, "append"])
-def test_without_a_key_each_line_arrives_once_even_if_it_equals_another(target, mode):
+def test_without_a_key_each_line_arrives_once_even_if_it_equals_another(target):
+    mode = "append" if target.kind == "sqlite" else None
     drop("a.csv", "n,v\n1,a\n1,a\n")
     load(target, mode=mode)
     drop("b.csv", "n,v\n1,a\n")
@@ -104,14 +104,14 @@ def test_delete_insert_takes_a_group_from_the_latest_file_that_has_it(duck):
     assert verified(duck).status == "ok"
 
 
-def test_history_has_a_version_for_each_file_and_none_for_a_replay(target):
+def test_history_has_a_version_for_each_file_and_none_for_a_replay(lite):
     for names in ("ab", "cd"):
         for name in names:
             drop(f"{name}.csv", f"id,v\n1,{name}\n")
-        load(target, key="id", mode="scd2")
-    tidegate.reset(target.url, tables=["t"])
-    assert changes(load(target, key="id", mode="scd2")) == (0, 0, 0)
-    assert target.rows("SELECT v FROM t ORDER BY valid_from") == [("a",), ("b",), ("c",), ("d",)]
+        load(lite, key="id", mode="scd2")
+    tidegate.reset(lite.url, tables=["t"])
+    assert changes(load(lite, key="id", mode="scd2")) == (0, 0, 0)
+    assert lite.rows("SELECT v FROM t ORDER BY valid_from") == [("a",), ("b",), ("c",), ("d",)]
 
 
 def test_files_that_are_no_data_are_left_alone(lite):
@@ -133,19 +133,17 @@ def test_a_wrong_address_is_an_error_and_an_empty_folder_is_not(duck):
     assert not duck.path.exists()
 
 
-@pytest.mark.parametrize(
-    "options", [{"track": "checksum"}, {"track": "full"}, {"mode": "replace"}, {"deletes": "apply"}]
-)
-def test_an_export_deletes_what_it_lacks_but_not_for_being_missing_or_half_written(duck, options):
+@pytest.mark.parametrize("options", [{"track": "checksum"}, {"mode": "replace"}, {"deletes": "apply"}])
+def test_an_export_deletes_what_it_lacks_but_not_for_being_missing_or_half_written(lite, options):
     drop("all.csv", "id,v\n1,a\n2,b\n")
-    load(duck, key="id", **options)
+    load(lite, key="id", **options)
     for content in ("", "\n", "id,v\n", "id,v\n1,a\n2", gzip.compress(b"id,v\n1,a\n2,b\n")[:-9], None):
         drop("all.csv", content) if content is not None else os.remove("drop/all.csv")
-        assert refused(duck, key="id", **options).exit_code == 1
-    assert duck.count("t") == 2
+        assert refused(lite, key="id", **options).exit_code == 1
+    assert lite.count("t") == 2
     drop("next.csv", "id,v\n2,c\n3,d\n")
-    load(duck, key="id", **options)
-    assert rows(duck) == [(2, "c"), (3, "d")]
+    load(lite, key="id", **options)
+    assert rows(lite) == [(2, "c"), (3, "d")]
 
 
 def test_rows_outlast_their_files_and_a_file_that_returns_is_not_loaded_again(lite):

@@ -45,6 +45,8 @@ SAVED = {
     "trailing delimiter": CLEAN.replace("\n", ",\n"),
     "quoted": '"no","town","fee","paid"\n"1","Århus","1,200.50","11/30/2025"\n"2","Nîmes","-3.25","1/2/2025"\n',
     "month names": CLEAN.replace("2025-11-30", "30-Nov-2025").replace("2025-01-02", "2-Jan-2025"),
+    "accounting": CLEAN.replace("-3.25", "(3.25)"),
+    "trailing minus": NORDIC.replace("-3,25", "3,25-"),
     "gzip": gzip.compress(CLEAN.encode()),
     "bzip2": bz2.compress(CLEAN.encode()),
     "xz": lzma.compress(CLEAN.encode()),
@@ -67,6 +69,7 @@ def test_a_file_reads_like_the_clean_one(duck, way):
         ("n;v\n1;1.234\n", "decimal_mark", "comma", 1234),
         ('n,v\n1,"1,234"\n', "decimal_mark", "point", 1234),
         ("n;v,w\n1;a,b\n", "delimiter", ";", "a,b"),
+        ("n,v\n1,5\nTotal,5\n\n", "footer_lines", 1, 5),
         ("1,a\n", "header_line", 0, "a"),
         ("Towns\nn,v\nx,a\n", "header_line", 2, "a"),
         ("n,v\n1,Москва\n".encode("cp1251"), "encoding", "cp1251", "Москва"),
@@ -97,6 +100,7 @@ def test_a_file_keeps_its_meaning_whatever_later_files_prove(duck):
         ("b.csv", "id,v\n2,a,b\n3,c,d\n4,e,f\n", 2),
         ("b.csv", 'id,v\n2,"a\nb"\n3,c,d\n4,e\n', 4),
         ("b.csv", "id,v\n2,a\n3", 3),
+        ("0.csv", "no,name\nx,a,b\n1,c,d\n", 2),
         ("b.csv", 'id,v\n2,a\n3,"cut', 3),
         ("b.csv", 'id,v\n2,"a"b\n', 2),
         ("b.jsonl", '{"id": 2}\n\n{"id": 3, "v', 3),
@@ -106,7 +110,7 @@ def test_a_file_keeps_its_meaning_whatever_later_files_prove(duck):
         ("b.csv.gz", gzip.compress(b"id,v\n2," + b"x" * (text.LONGEST_LINE * 2), 1), 2),
         ("b.jsonl.gz", gzip.compress(b'{"id": 2}\n' + b"x" * (text.LONGEST_LINE * 2), 1), 2),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_bad_line_is_named_and_nothing_is_loaded(lite, name, content, line):
     drop("a.csv", "id,v\n1,a\n")
@@ -145,10 +149,23 @@ def test_each_column_gets_a_type_that_holds_all_its_values(duck):
     assert found == {name: expected for name, (_, expected) in columns.items()}
 
 
+def test_one_column_and_unnamed_columns_keep_their_values(lite):
+    drop("a.csv", "v\nx; y\nz\n")
+    drop("b.csv", ",v\n0,w\n")
+    load(lite)
+    assert (lite.columns("t"), rows(lite)) == (["v", "column_1"], [("w", 0), ("x; y", None), ("z", None)])
+
+
 def test_options_name_nulls_and_keep_text(duck):
     drop("a.csv", 'id,n,v,day\n1,NA,"NA",03/04/2026\n2,5,x,01/02/2026\n')
     load(duck, null_values="NA", type="day=TEXT")
     assert rows(duck) == [(1, None, "NA", "03/04/2026"), (2, 5, "x", "01/02/2026")]
+
+
+def test_a_word_among_numbers_is_kept_and_pointed_out(lite):
+    drop("a.csv", "id,n\n1,1.5\n2,n/a\n3,2\n")
+    assert "'n/a'" in load(lite, deletes="ignore").warnings[0].message
+    assert rows(lite, "n") == [("1.5",), ("2",), ("n/a",)]
 
 
 def test_the_last_line_of_a_long_file_has_its_say(duck):
@@ -159,8 +176,9 @@ def test_the_last_line_of_a_long_file_has_its_say(duck):
     assert rows(duck)[0] == (-1, Decimal("2.6"), "007", "é")
 
 
-@pytest.mark.parametrize("key", ["id", None])
-def test_types_widen_for_later_files_and_harm_no_earlier_value(target, key):
+@pytest.mark.parametrize(("kind", "key"), [("duck", "id"), ("duck", None), ("lite", None), ("pg_target", None)])
+def test_types_widen_for_later_files_and_harm_no_earlier_value(request, kind, key):
+    target = request.getfixturevalue(kind)
     values = ["", "1", "2.5", "3.25", "12345678901234567890", "007", "4"]
     for number, value in enumerate(values):
         drop(f"{number}.csv", f"id,v\n{number},{value}\n")
@@ -169,6 +187,13 @@ def test_types_widen_for_later_files_and_harm_no_earlier_value(target, key):
     assert (found[0], found[5:]) == (None, ["007", "4"])
     assert list(map(Decimal, found[1:])) == list(map(Decimal, values[1:]))
     assert verified(target).status == "ok"
+
+
+def test_a_file_with_only_empty_fields_in_a_column_leaves_its_type(duck):
+    for number, value in enumerate(["5", ""]):
+        drop(f"{number}.csv", f'"id","n"\n"{number}","{value}"\n')
+        load(duck)
+    assert rows(duck) == [(0, 5), (1, None)]
 
 
 def test_columns_may_come_go_move_and_change_case(duck):

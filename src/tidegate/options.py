@@ -241,6 +241,7 @@ class TableOptions(_Options):
     delimiter: str | None = _option(_delimiter, "MARK", "CSV: what parts the fields, such as ; or tab (detected).")
     encoding: str | None = _option(_checked(_encoding), "NAME", "Files: the encoding of their text (detected).")
     header_line: int | None = _option(_whole(0, 1000), "N", "CSV: the line of the names; 0 if none has (detected).")
+    footer_lines: int | None = _option(_whole(0, 1000), "N", "CSV: how many lines to skip at the end, such as totals.")
     date_order: str | None = _choice(("dmy", "mdy"), "CSV: whether 03/04/2026 has the day or the month first.")
     decimal_mark: str | None = _choice(("point", "comma"), "CSV: which mark starts the fraction in 1,234 or 1.234.")
     null_values: tuple[str, ...] = _option(_names, "WORDS", "CSV: unquoted words that stand for NULL, as in NA,-.", ())

@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tidegate.backends.duckdb.dialect import DuckDBDialect, column_of
-from tidegate.backends.files.forms import FORMS, NUMBER, Form, Profile
+from tidegate.backends.duckdb.dialect import DuckDBDialect
+from tidegate.backends.files.forms import FORMS, NUMBER, Form
+from tidegate.backends.files.profiles import Profile
 from tidegate.backends.files.spool import Spooled
-from tidegate.options import flag_of
 from tidegate.schema import BIGINT, DOUBLE, INTEGER_DIGITS, TEXT, Column, Kind, Type
-from tidegate.state import LoadedColumn
 from tidegate.values import MOST_DIGITS
 
-HAS_TYPE = "typed"  # in a column's lineage: until it has a value, it is text only for want of better
+Habit = tuple[str, str]  # an option, and the value that a file proves
 _ROOM = (12, 19, 28)  # digits before the point, in steps, so that a column is seldom altered
 _DOUBTS = {
     "date_order": "may have the day or the month first. State --date-order dmy or mdy",
@@ -28,6 +27,7 @@ class Chosen:
     form: Form | None
     column: Column | None  # None if it has no value
     whole: int = 0  # the digits that its numbers have before the point
+    has_empties: bool = False
 
 
 def _fitting(profile: Profile, spooled: Spooled) -> list[Form]:
@@ -38,9 +38,9 @@ def _fitting(profile: Profile, spooled: Spooled) -> list[Form]:
     first, settings = forms[0], spooled.reading.settings
     rival = next((form for form in forms if form.choice and form.choice != first.choice), None)
     if first.type == NUMBER and settings.get("decimal_mark") != "comma":
-        if first.name == "comma" and settings.get("parted_by") == ",":
+        if first.name == "comma" and settings.get("delimiter") == ",":
             return []  # "1,2" among commas is as likely a list
-        if first.name == "plain" and settings.get("parted_by") == ",":
+        if first.name == "plain" and settings.get("delimiter") == ",":
             return [first]
     if rival and first.type == NUMBER and profile.digits[first.name] == profile.digits[rival.name]:
         return [replace(first, choice=None)]  # whole numbers, only padded
@@ -48,7 +48,7 @@ def _fitting(profile: Profile, spooled: Spooled) -> list[Form]:
 
 
 def choose_forms(
-    spooled: Spooled, as_text: Collection[str], habits: Mapping[str, set[str]], dialect: DuckDBDialect
+    spooled: Spooled, as_text: Collection[str], habits: set[Habit], dialect: DuckDBDialect
 ) -> dict[str, Chosen]:
     """A doubt is settled by the option, else by the file's other columns, else by the table's other files."""
     settings, shown, chosen = spooled.reading.settings, evidence(spooled, as_text), {}
@@ -60,36 +60,40 @@ def choose_forms(
         if forms and forms[0].choice:
             option, value = forms[0].choice
             if forms[1:]:
-                usual = shown.get(option) or habits.get(option, set())
-                is_clean = forms[0].name == "plain" and settings.get("parted_by") != ";"
-                value = settings.get(option) or (min(usual) if len(usual) == 1 else "point" * (is_clean and not usual))
-                if not value:
-                    doubt = f'column "{name}" has values such as {profile.example.strip()!r}, which {_DOUBTS[option]}'
-                    raise spooled.reading.error(
-                        f'{doubt}, or keep the text with --type "{name}=TEXT".', "ambiguous_file"
-                    )
-                forms = [form for form in forms if form.choice == (option, value)]
-                settings[option] = value
-            elif option == "date_order" and spooled.reading.stated.get(option, value) != value:
-                problem = f'the dates of column "{name}" fit only --date-order {value}. Check {flag_of(option)}.'
+                own, others = ({said for one, said in some if one == option} for some in (shown, habits))
+                is_clean = forms[0].name == "plain" and settings.get("delimiter") != ";"
+                settings[option] = settings.get(option) or _settled(own or others, is_clean, option, name, spooled)
+                forms = [form for form in forms if form.choice == (option, settings[option])]
+            elif option == "date_order" and settings.get(option, value) != value:
+                problem = f'the dates of column "{name}" fit only --date-order {value}, not {settings[option]}.'
+                problem += f" State --date-order {value}, and --full-refresh if its first lines are loaded."
                 raise spooled.reading.error(problem, "ambiguous_file")
         chosen[name] = _typed(name, profile, forms[0] if forms else None, dialect)
     return chosen
 
 
-def evidence(spooled: Spooled, as_text: Collection[str]) -> dict[str, set[str]]:
+def _settled(usual: set[str], is_clean: bool, option: str, name: str, spooled: Spooled) -> str:
+    if len(usual) == 1:
+        return min(usual)
+    if is_clean and not usual:
+        return "point"
+    doubt = f'column "{name}" has values such as {spooled.profiles[name].example.strip()!r}, which {_DOUBTS[option]}'
+    raise spooled.reading.error(f'{doubt}, or keep the text with --type "{name}=TEXT".', "ambiguous_file")
+
+
+def evidence(spooled: Spooled, as_text: Collection[str]) -> set[Habit]:
     """The date orders and decimal marks that the file's columns prove."""
-    shown: dict[str, set[str]] = {}
+    shown = set()
     for name, profile in spooled.profiles.items() if spooled.reading.settings["format"] == "csv" else ():
         forms = [] if name in as_text else _fitting(profile, spooled)
         if len(forms) == 1 and forms[0].choice:
-            shown.setdefault(forms[0].choice[0], set()).add(forms[0].choice[1])
+            shown.add(forms[0].choice)
     return shown
 
 
 def _typed(name: str, profile: Profile, form: Form | None, dialect: DuckDBDialect) -> Chosen:
     if form is None:
-        return Chosen(None, dialect.column(name, TEXT) if profile.has_values or profile.has_empties else None)
+        return Chosen(None, dialect.column(name, TEXT) if profile.has_values else None, has_empties=profile.has_empties)
     if form.type != NUMBER:
         return Chosen(form, dialect.column(name, form.type))
     whole, scale = profile.digits[form.name]
@@ -136,13 +140,13 @@ def _fits(column: Column, chosen: Chosen) -> bool:
 
 
 def table_columns(
-    known: Sequence[LoadedColumn],
+    known: Mapping[str, Column | None],
     files: Sequence[Mapping[str, Chosen]],
     as_text: Collection[str],
     dialect: DuckDBDialect,
 ) -> dict[str, Column | None]:
     """In the order of their first appearance. A column never gets a narrower type than it had."""
-    columns = {one.name: column_of(one.name, one.source_native) if HAS_TYPE in one.lineage else None for one in known}
+    columns = dict(known)
     for file in files:
         for name, chosen in file.items():
             column = columns.setdefault(name, None)
@@ -152,4 +156,5 @@ def table_columns(
             if column and column.type.kind is Kind.DECIMAL and chosen.form and chosen.form.type == NUMBER:
                 own = dialect.column(name, _decimal(chosen.whole, own.type.scale or 0))
             columns[name] = _joined(column, own, dialect) if column else own
-    return columns | {name: dialect.column(name, TEXT) for name in as_text if name in columns}
+    empty = {name for file in files for name, chosen in file.items() if chosen.has_empties and not columns[name]}
+    return columns | {name: dialect.column(name, TEXT) for name in columns if name in as_text or name in empty}

@@ -16,6 +16,7 @@ from tidegate.backends.files.text import LONGEST_LINE, Part, Reading
 
 
 def read(blocks: Iterator[bytes], reading: Reading) -> Iterator[Part]:
+    blocks = _without_footer(blocks, reading) if reading.settings.get("footer_lines") else blocks
     pending = next(blocks, b"")
     following = next(blocks, None)
     while following is not None and len(pending) < 1 << 16:
@@ -25,7 +26,6 @@ def read(blocks: Iterator[bytes], reading: Reading) -> Iterator[Part]:
         raise reading.error("it starts with megabytes of blanks. Mend the file.")
     if header is None:
         return
-    reading.settings["parted_by"] = header.delimiter
     names = [name or f"column_{at}" for at, name in enumerate(header.names, 1)]
     yield Part([name for name in header.names if name], [pa.nulls(0, pa.string()) for name in header.names if name])
     pending, line = pending[header.size :], header.lines + 1
@@ -42,9 +42,34 @@ def read(blocks: Iterator[bytes], reading: Reading) -> Iterator[Part]:
         if len(columns[0]):
             yield Part([names[at] for at in kept], [columns[at] for at in kept])
         if following is None:
+            _refuse_total(columns, reading)
             return
         line += line_ends(pending[:used])
         pending, following = pending[used:] + following, next(blocks, None)
+
+
+def _without_footer(blocks: Iterator[bytes], reading: Reading) -> Iterator[bytes]:
+    held = b""
+    for block in blocks:
+        held += block
+        lines = held.rstrip().splitlines(keepends=True)
+        body = b"".join(lines[: -reading.settings["footer_lines"]])
+        if len(held := held[len(body) :]) > LONGEST_LINE:
+            raise reading.error(f"a line is longer than the limit of {LONGEST_LINE >> 20} MiB.", "line_too_long")
+        yield body
+
+
+def _refuse_total(columns: list[pa.Array], reading: Reading) -> None:
+    """A spreadsheet's sum, loaded as a row, would count everything twice."""
+    if "footer_lines" in reading.settings or len(columns[0]) < 2:
+        return
+    before, last = ([column[at].as_py() or "" for column in columns] for at in (-2, -1))
+    stands_out = before[0].isdigit() or last.count("") > before.count("")
+    if stands_out and re.fullmatch(r"(grand )?(totals?|sum|summe|gesamt):?", last[0].strip(), re.IGNORECASE):
+        raise reading.error(
+            f'its last line, "{last[0]}", may be a sum. State --footer-lines 1 to skip it, or 0 to load it.',
+            "ambiguous_file",
+        )
 
 
 def _first_length(text: bytes, header: Header) -> int:
@@ -66,7 +91,7 @@ def _quickly(text: bytes, header: Header, reading: Reading, is_last: bool) -> tu
     if has_quotes:  # Arrow would take an open quote, or drop those of "a"b, without a word
         mark = rf"\x{ord(header.delimiter):02x}\r\n"
         field = rf'(?:"(?:[^"]|"")*"|[^"{mark}][^{mark}]*|)'
-        if not pc.match_substring_regex(pa.scalar(text[:end]), rf"^{field}(?:[{mark}]{field})*$").as_py():
+        if not pc.match_substring_regex(pa.scalar(text[:end], pa.binary()), rf"^{field}(?:[{mark}]{field})*$").as_py():
             return None
     slots = [f"c{at}" for at in range(len(header.names))]
     try:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from decimal import Decimal
 from functools import partial, reduce
 
@@ -78,9 +78,14 @@ def _full_day(value: str) -> str:
 _trim: Rewrite = partial(pc.utf8_trim, characters=" ")
 _WHOLE = r"(?:0|[1-9]\d*)"
 _SPACES = "'’ \u00a0\u202f"  # noqa: RUF001
-_MINUS = _sub("\u2212", "-")
+_MINUS = _sub("^[(\u2212]([^)]*)\\)?$|^(.*)-$", r"-\1\2")
 _YEAR = r"(?:[1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"
-_ISO_DAY, _SECONDS = rf"{_YEAR}-\d\d-\d\d", r"(?::\d\d(?:\.\d{1,6}0{0,3})?)?"
+# The ISO patterns admit only days and times that exist, so those values need no parsing to be checked.
+_FOURTH = r"(?:0[48]|[2468][048]|[13579][26])"
+_MONTH_DAY = r"(?:(?:0[1-9]|1[0-2])-(?:0[1-9]|1\d|2[0-8])|(?:0[13-9]|1[0-2])-(?:29|30)|(?:0[13578]|1[02])-31)"
+_ISO_DAY = rf"(?:{_YEAR}-{_MONTH_DAY}|(?:\d\d{_FOURTH}|{_FOURTH}00)-02-29)"
+_HOUR, _SECONDS = r"(?:[01]\d|2[0-3])", r"(?::[0-5]\d(?:\.\d{1,6}0{0,3})?)?"
+_ISO_CLOCK = rf"[T ]{_HOUR}:[0-5]\d{_SECONDS}"
 _CLOCK = rf"(?: \d\d?:\d\d{_SECONDS}(?: ?[AaPp][Mm])?)?"
 _MICROSECONDS = _sub(r"(\.\d{6})0+", r"\1")
 _PADDED = (_sub(r"-(\d)\b", r"-0\1"), _sub(r" (\d):", r" 0\1:"))
@@ -90,7 +95,8 @@ def _grouped(mark: str, other: str) -> str:
     """Spaces group digits only before a fraction: without one, they may be part of a code or a telephone number."""
     groups = rf"[1-9]\d{{0,2}}(?:[{other}]\d{{3}})+"
     spaced = rf"[1-9]\d{{0,2}}(?:[{_SPACES}]\d{{3}})+[{mark}]\d+"
-    return rf" *[-\x{{2212}}]?(?:(?:{_WHOLE}|{groups})(?:[{mark}]\d+)?|{spaced}) *"
+    amount = rf"(?:{_WHOLE}|{groups})[{mark}]\d+"  # accountants write a negative one as (1.50) or 1.50-
+    return f" *(?:[-\u2212]?(?:{_WHOLE}|{groups}|{amount}|{spaced})|[(]{amount}[)]|{amount}-) *"
 
 
 def _days(name: str, pattern: str, order: str, choice: tuple[str, str] | None) -> tuple[Form, Form]:
@@ -131,14 +137,14 @@ FORMS = (
     Form(
         "timestamp",
         TIMESTAMP,
-        rf"{_ISO_DAY}(?:[T ]\d\d:\d\d{_SECONDS})?",
+        rf"{_ISO_DAY}(?:{_ISO_CLOCK})?",
         (_MICROSECONDS, _through(pa.timestamp("us"))),
         implies=("ymd time",),
     ),
     Form(
         "instant",
         INSTANT,
-        rf" *{_ISO_DAY}[T ]\d\d:\d\d{_SECONDS}(?:Z| UTC| ?[-+]\d\d(?::?\d\d)?) *",
+        rf" *{_ISO_DAY}{_ISO_CLOCK}(?:Z| UTC| ?[-+]{_HOUR}(?::?[0-5]\d)?) *",
         (_trim, _sub(" UTC", "Z"), _sub(" ([-+])", r"\1"), _MICROSECONDS, _through(pa.timestamp("us", "UTC"), "+00")),
     ),
     *_days("ymd", rf"{_YEAR}(?:/\d\d?/\d\d?|-\d\d-\d\d|\.\d\d\.\d\d)", r"\1-\2-\3", None),
@@ -156,79 +162,5 @@ BY_NAME = {form.name: form for form in FORMS}
 JSON_NUMBERS = frozenset({"whole", "plain", "json number"})
 IN_JSON_STRINGS = frozenset({"date", "timestamp", "instant"})
 IN_CSV = frozenset(BY_NAME) - {"json", "json number"}
-# What Arrow can parse as it stands, and so need not be rewritten on the way to a typed column.
-ARROW_TYPES = {"date": pa.date32(), "timestamp": pa.timestamp("us"), "instant": pa.timestamp("us", "UTC")}
-
-
-def without_empties(values: pa.Array) -> pa.Array:
-    """Where every field is quoted, a missing number is written as empty text."""
-    lengths = pc.binary_length(values)
-    return values if pc.min(lengths).as_py() != 0 else pc.if_else(pc.equal(lengths, 0), None, values)
-
-
-@dataclass
-class Profile:
-    """What one column of one file has shown so far."""
-
-    forms: set[str] = field(default_factory=lambda: set(BY_NAME))
-    has_values: bool = False
-    has_empties: bool = False
-    digits: dict[str, tuple[int, int]] = field(default_factory=dict)  # before and after the mark, in each form
-    exceeds_bigint: bool = False
-    example: str = ""
-
-    def add(self, values: pa.Array, allowed: Collection[str]) -> None:
-        if values.null_count == len(values) or (self.has_values and not self.forms):
-            return
-        written = without_empties(values)
-        self.has_empties |= written is not values
-        self.forms.intersection_update(allowed if written is values or allowed is IN_CSV else ())
-        written = written.drop_null() if written.null_count else written
-        if not len(written):
-            return
-        self.has_values = True
-        if not any(mark in self.example for mark in ",./-"):
-            self.example = written[0].as_py()
-        # One search through all the values joined is several times quicker than a search in each.
-        joined = pc.binary_join(pa.ListArray.from_arrays([0, len(written)], written), "\n").cast(pa.binary())
-        has_lines = (
-            written.buffers()[2].to_pybytes().find(b"\n") >= 0 and pc.any(pc.match_substring(written, "\n")).as_py()
-        )
-        proven: dict[str, tuple[int, int] | None] = {}
-        for form in FORMS:
-            if form.name in self.forms and form.name not in proven and form.pattern:
-                pattern = f"^(?:{form.pattern})(?:\n(?:{form.pattern}))*$"
-                if has_lines or not pc.match_substring_regex(joined.view(pa.string()), pattern)[0].as_py():
-                    self.forms.remove(form.name)
-                    continue
-                try:
-                    proven |= dict.fromkeys((form.name, *form.implies), self._measure(form, written))
-                except pa.ArrowInvalid:
-                    self.forms.remove(form.name)
-        for name, digits in proven.items():
-            if digits:
-                whole, fraction = self.digits.get(name, digits)
-                self.digits[name] = max(whole, digits[0]), max(fraction, digits[1])
-
-    def _measure(self, form: Form, values: pa.Array) -> tuple[int, int] | None:
-        if form.name in ARROW_TYPES:
-            try:
-                values.cast(ARROW_TYPES[form.name])
-                return None
-            except pa.ArrowInvalid:
-                if not form.rewrites:
-                    raise
-        values = form.standard(values)
-        if form.type != NUMBER:
-            return None
-        lengths = pc.binary_length(values)
-        marks = lengths if form.name == "whole" else pc.find_substring(values, ".")
-        marks = marks if pc.min(marks).as_py() >= 0 else pc.if_else(pc.less(marks, 0), lengths, marks)
-        whole, fraction = pc.max(marks).as_py(), max(pc.max(pc.subtract(lengths, marks)).as_py() - 1, 0)
-        if whole > 18:
-            whole = pc.max(pc.subtract(marks, pc.starts_with(values, "-").cast(pa.int32()))).as_py()
-            try:
-                values.cast(pa.int64())
-            except pa.ArrowInvalid:
-                self.exceeds_bigint = True
-        return whole, fraction
+# Arrow parses these as they stand, but for rare spellings.
+READY = frozenset({"bool", "date", "timestamp", "instant"})

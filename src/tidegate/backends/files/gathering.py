@@ -19,7 +19,8 @@ from tidegate.errors import LoadError
 from tidegate.options import TableOptions
 from tidegate.results import Notice
 
-_READING_OPTIONS = ("format", "delimiter", "encoding", "header_line", "date_order", "decimal_mark", "null_values")
+_READING_OPTIONS: tuple[str, ...] = ("format", "encoding", "delimiter", "header_line", "footer_lines")
+_READING_OPTIONS += ("date_order", "decimal_mark", "null_values")
 _QUIET_SECONDS = 0.5  # a writer that pauses for less is still noticed
 
 
@@ -136,7 +137,7 @@ class Gathering:
             stated = {}
         settings = {**(earlier.reading if earlier else {}), **stated}
         sets_aside = self.options.on_error == "quarantine" or (content.same and settings.get("has_rejects"))
-        return Reading(file.name, settings, self.known, keep if sets_aside else None, stated=stated)
+        return Reading(file.name, settings, self.known, keep if sets_aside else None)
 
     def _has_settled(self, file: File, quiet: float = _QUIET_SECONDS) -> bool:
         """Whether it is as it was when it was listed. If not, it is left."""

@@ -62,6 +62,10 @@ def find_header(top: bytes, is_whole: bool, reading: Reading) -> Header | None:
     if len(head.fields) > MOST_COLUMNS:
         raise reading.error(f"it has more than the limit of {MOST_COLUMNS:,} columns.", "too_many_columns", head.line)
     names = [(one or "").strip() if stated != 0 else f"column_{at}" for at, one in enumerate(head.fields, 1)]
+    for place, name in enumerate(names):
+        if not name and any("".join(filter(None, one.fields[place : place + 1])).strip() for one in rows):
+            names[place] = f"column_{place + 1}"
+    reading.settings |= {"delimiter": delimiter, "header_line": head.line if stated != 0 else 0}
     skipped = lines[0] + "".join(one.text for one in found[: at + (stated != 0)])
     before = skipped.encode(errors="surrogateescape")
     return Header(
@@ -91,7 +95,9 @@ def _delimiter(samples: dict[str, list[Record]], reading: Reading) -> str:
     scores = {}
     for delimiter, found in samples.items():
         widths = Counter(len(one.fields) for one in found if one.filled and not one.problem and len(one.fields) > 1)
-        if widths:
+        is_split = [len(one.fields) > 1 for one in found if one.filled]
+        is_stray = widths and not is_split[0] and is_split[is_split.index(True) :].count(False) >= sum(is_split)
+        if widths and not is_stray:  # in a file of one column, it is part of some values
             scores[delimiter] = max(widths.values())
     best = [one for one, score in scores.items() if score == max(scores.values())]
     is_tsv = reading.settings.get("is_tsv")
@@ -139,6 +145,13 @@ def _header_place(found: Sequence[Record], reading: Reading) -> int:
     return places[0]
 
 
+def _is_remark(record: Record, width: int) -> bool:
+    """Too short, or too unlike names, to be a header that its rows overrun."""
+    return len(record.filled) <= 1 or (
+        len(record.filled) == 2 and (width > 3 or _has_values(record) or ":" in record.text)
+    )
+
+
 def _follows_title(found: Sequence[Record], at: int, above: Sequence[Record]) -> bool:
     record, rows = found[at], [one for one in found[at + 1 :] if one.filled]
     width, is_set_off = len(record.filled), not found[at - 1].filled
@@ -150,7 +163,7 @@ def _follows_title(found: Sequence[Record], at: int, above: Sequence[Record]) ->
     is_above_values = not _has_values(record) and bool(rows) and all(map(_has_values, rows[:20]))
     if all(one.text.startswith("#") and len(one.fields) != len(record.fields) for one in above):
         return not record.text.startswith("#")
-    if all(len(one.filled) < width and (len(one.filled) <= 2 or is_set_off) for one in above):
+    if all(len(one.filled) < width and (is_set_off or _is_remark(one, width)) for one in above):
         is_cut = any(len(one.fields) == len(record.fields) and not one.fields[0] for one in above)
         return not is_cut and (is_above_values or (is_set_off and not _has_values(record)))
     return is_set_off and is_above_values and len(above) == 1

@@ -34,11 +34,12 @@ _decode = json.JSONDecoder(
     parse_float=_Number, parse_int=_Number, parse_constant=_Number, object_pairs_hook=_object
 ).decode
 _quoted = json.JSONEncoder(ensure_ascii=False).encode
-_FORMS = {
+_FORMS: dict[type, frozenset[str]] = {
     _Number: JSON_NUMBERS,
     str: IN_JSON_STRINGS,
     bool: frozenset({"bool"}),
-    **dict.fromkeys([dict, list], frozenset({"json"})),
+    dict: frozenset({"json"}),
+    list: frozenset({"json"}),
 }
 
 

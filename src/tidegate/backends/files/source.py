@@ -12,6 +12,7 @@ from tidegate.backends.duckdb.database import IN_MEMORY, DuckDB
 from tidegate.backends.files.assembling import assemble, check_columns
 from tidegate.backends.files.gathering import Gathering, some
 from tidegate.backends.files.ledger import Ledger
+from tidegate.backends.files.memory import Memory
 from tidegate.backends.files.store import Bucket, File, Folders
 from tidegate.backends.files.stream import PLACE, Stream
 from tidegate.backends.files.views import Session, Shown, after
@@ -108,14 +109,7 @@ class Files(DuckDB):
             raise LoadError(f"{changing} changed while it was read, so all is left for the next run.", "no_rows_yet")
         if may_delete:
             _require_complete(got, options, state)
-        stream = assemble(
-            got.taken,
-            known,
-            options,
-            after_turn=0 if is_whole else last_turn,
-            last_turn=last_turn,
-            dialect=self.dialect,
-        )
+        stream = assemble(got.taken, Memory(known, last_turn), options, 0 if is_whole else last_turn, self.dialect)
         if is_export and stream.rows:  # a column that no file has any more has left the source
             names = {name for one in got.taken for name in one.spooled.profiles}
             is_sparse = any(one.spooled.reading.settings["format"] == "jsonl" for one in got.taken)

@@ -10,7 +10,8 @@ import pyarrow as pa
 
 from tidegate.backends.duckdb.session import DuckDBSession
 from tidegate.backends.files import delimited, jsonlines
-from tidegate.backends.files.forms import IN_CSV, Profile
+from tidegate.backends.files.forms import IN_CSV
+from tidegate.backends.files.profiles import Profile
 from tidegate.backends.files.store import DATA_FILE
 from tidegate.backends.files.text import Part, Reading, blocks, unpacked
 from tidegate.schema import OWN_PREFIX, Column

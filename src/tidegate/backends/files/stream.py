@@ -10,13 +10,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tidegate.backends.files.columns import Chosen
-from tidegate.backends.files.forms import ARROW_TYPES, without_empties
+from tidegate.backends.files.forms import READY
+from tidegate.backends.files.profiles import without_empties
 from tidegate.backends.files.spool import Spooled
 from tidegate.changes import Batches
 from tidegate.schema import BIGINT, BOOL, DOUBLE, INSTANT, OWN_PREFIX, TEXT, Column, Kind, Type
 
 PLACE = f"{OWN_PREFIX}place"  # orders all rows: the file's turn, and in the low bits the row's number in the file
 ROW_BITS = 36
+_ONE = pa.scalar(1, pa.int64())
 _ARROW = {
     BIGINT: pa.int64(),
     DOUBLE: pa.float64(),
@@ -77,7 +79,9 @@ class Stream:
         for lot in self.lots:
             for first, batch in _slices(lot):
                 arrays = [_values(lot, batch, *one) for one in zip(self.columns, schema.types, strict=False)]
-                places = pc.cumulative_sum(pa.repeat(1, len(batch)), start=(lot.turn << ROW_BITS) + first)
+                places = pc.cumulative_sum(
+                    pa.repeat(_ONE, len(batch)), pa.scalar((lot.turn << ROW_BITS) + first, _ONE.type)
+                )
                 yield pa.record_batch([*arrays, places], schema=schema)
 
     def is_rising(self) -> bool:
@@ -111,7 +115,7 @@ def _values(lot: Lot, batch: pa.RecordBatch, column: Column, type: pa.DataType) 
     values = without_empties(values)
     if chosen.form is None:
         return values.cast(type)
-    if chosen.form.name in ARROW_TYPES and type != pa.string():
+    if chosen.form.name in READY and type != pa.string():
         try:
             return values.cast(type)
         except pa.ArrowInvalid:

@@ -55,7 +55,6 @@ class Reading:
     known: Sequence[str]  # the table's columns so far
     quarantine: Callable[[Reject], None] | None
     remarks: dict[str, str] = field(default_factory=dict)  # warnings, by their code
-    stated: Mapping[str, Any] = field(default_factory=dict)
 
     def error(self, problem: str, code: str = "bad_file", line: int | None = None) -> LoadError:
         return LoadError(f"{self.name}{f', line {line}' if line else ''}: {problem}", code)
