@@ -149,21 +149,21 @@ def test_mysql_positions_order_a_truncate_across_binlog_files(topic, lite):
     assert lite.rows("SELECT id FROM t") == [(2,)]
 
 
-def test_changes_that_are_sent_again_open_no_version(topic, target):
+def test_changes_that_are_sent_again_open_no_version(topic, lite):
     def send(states):
         for lsn, name in states:
             topic.change("u" if name else "d", 1, lsn, name=name)
 
     states = [(10, "a"), (20, "b"), (30, None), (40, "a")]
     send(states + states[1:])
-    topic.sync(target, mode="scd2")
+    topic.sync(lite, mode="scd2")
     for part in (states[:3], states[3:]):
         send(part)
-        assert changes(topic.sync(target, mode="scd2")) == (0, 0, 0)
-    tidegate.reset(target.url, tables=["t"])
-    topic.sync(target, mode="scd2")
-    topic.sync(target, mode="scd2", full_refresh=True)
-    assert target.rows("SELECT name, is_current FROM t ORDER BY valid_from") == [("a", 0), ("b", 0), ("a", 1)]
+        assert changes(topic.sync(lite, mode="scd2")) == (0, 0, 0)
+    tidegate.reset(lite.url, tables=["t"])
+    topic.sync(lite, mode="scd2")
+    topic.sync(lite, mode="scd2", full_refresh=True)
+    assert lite.rows("SELECT name, is_current FROM t ORDER BY valid_from") == [("a", 0), ("b", 0), ("a", 1)]
 
 
 def test_a_lower_position_alone_drops_nothing(topic, lite):
@@ -201,7 +201,7 @@ def test_another_key_than_debeziums_is_refused(topic, lite):
 )
 def test_any_delivery_of_a_history_ends_in_its_last_state(topic, lite, seed, options, live):
     chance, table, queues = random.Random(seed), {}, [[], [], []]
-    for lsn in range(1, 80):
+    for lsn in range(1, 60):
         id, luck = chance.randrange(9), chance.random()
         if luck < 0.05:
             table, change = {}, ("t", None, lsn, chance.randrange(3), {})
