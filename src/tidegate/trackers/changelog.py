@@ -24,7 +24,12 @@ _FEW_KEYS = 50_000  # so few that finding them one by one is quick, whatever the
 
 def is_ready(source: Source, table: Table, reader: Reader) -> bool:
     changelog = source.offers(Changelog)
-    setup = changelog.inspect(table) if changelog and not changelog.unfit(table) else None
+    try:
+        setup = changelog.inspect(table) if changelog and not changelog.unfit(table) else None
+    except LoadError as error:
+        if error.code != "no_privilege":
+            raise
+        return False  # the catalog that would show its triggers is denied, and another tracker may need none
     if setup is None or setup.broken or setup.denied:
         return False
     return set(next(iter(table.keys), ())) <= set(setup.key)
