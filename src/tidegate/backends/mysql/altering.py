@@ -84,7 +84,7 @@ def converted(dialect: MySQLDialect, old: Column, new: Column) -> str:
     if after in (Kind.TEXT, Kind.JSON):
         if before is Kind.BINARY:
             return f"concat('\\\\x', lower(hex({name})))"
-        return name if before is Kind.FLOAT else f"concat({dialect.render(name, old)})"
+        return dialect.digits(name) if before is Kind.FLOAT else f"concat({dialect.render(name, old)})"
     if before is not Kind.TEXT:
         return dialect.render(name, old) if before in NUMBERS else name
     if after is Kind.BOOL:

@@ -130,12 +130,18 @@ class MySQLDialect(Dialect):
     def equal_or_null(self, left: str, right: str) -> str:
         return f"{left} <=> {right}"
 
+    def digits(self, value: str) -> str:
+        """A float as exact text. MySQL's own casts and string functions round it to fit 22 characters."""
+        return f"concat({value} * 1e0)" if self.is_mariadb else f"CAST(CAST({value} * 1e0 AS JSON) AS CHAR)"
+
     def _bytes(self, value: str, column: Column) -> str:
         """The same for the same value, whatever the column's character set, and else different."""
         kind = types.stored_type(column).kind
         if kind in (Kind.TEXT, Kind.JSON):
             value = f"CONVERT({value} USING utf8mb4)"
-        return f"CAST({self.render(value, column) if kind in NUMBERS else value} AS BINARY)"
+        elif kind in NUMBERS:
+            value = self.digits(value) if kind is Kind.FLOAT else self.render(value, column)
+        return f"CAST({value} AS BINARY)"
 
     def differ(self, columns: Sequence[Column], left: str, right: str) -> str:
         def same(column: Column) -> str:
@@ -150,12 +156,14 @@ class MySQLDialect(Dialect):
 
     def _row_hash(self, columns: Sequence[Column], prefix: str = "") -> str:
         def part(column: Column) -> str:
-            value = self._bytes(prefix + quote(column.name), column)
+            name, kind = prefix + quote(column.name), types.stored_type(column).kind
+            value = self._bytes(name, column)
             # A long value is hashed by itself, as text beyond max_allowed_packet would turn to NULL.
             if types.is_long(types.declaration(column)):
                 return f"ifnull({self._hash(value)}, 'N')"
-            is_free = types.stored_type(column).kind in (Kind.TEXT, Kind.BINARY)
-            return f"CAST(quote({value}) AS BINARY)" if is_free else f"ifnull({value}, 'N')"
+            if kind in (Kind.TEXT, Kind.BINARY):  # it may hold commas, and concat_ws skips a NULL
+                return f"ifnull(char_length({name}), -1), {value}"
+            return f"ifnull({value}, _binary 'N')"
 
         return self._hash(f"concat_ws(_binary ',', {', '.join(map(part, columns)) or 0})")
 

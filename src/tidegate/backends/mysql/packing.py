@@ -18,13 +18,14 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 _LINE_BYTES = 256 << 10  # at most
+_APART = (Kind.BINARY, Kind.JSON, Kind.OTHER, Kind.FLOAT)  # MySQL rounds a float that it joins to text
 _FREE_TEXT = (Kind.TEXT, Kind.UUID)
 
 
 def _most_bytes(column: Column) -> int | None:
     """In a line. None for a value that goes by itself."""
     declared, kind = types.declaration(column), types.stored_type(column).kind
-    if kind in (Kind.BINARY, Kind.JSON, Kind.OTHER) or types.is_long(declared):
+    if kind in _APART or types.is_long(declared):
         return None
     return 4 * max(types.sizes(declared), default=len(declared)) + 3 if kind in _FREE_TEXT else 80
 

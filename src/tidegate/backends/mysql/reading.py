@@ -55,7 +55,7 @@ class MySQLSnapshot(Snapshot):
     def extreme(self, table: Table, function: str, name: str, kind: Kind, rows: Filter = EVERYTHING) -> str | None:
         column = table.column(name)
         value = self.dialect.render(f"{function}({quote(name)})", column)
-        found = self.query(self.select(table, f"CAST({value} AS CHAR)", rows))[0][0]
+        found = self.query(self.select(table, value if kind is Kind.FLOAT else f"CAST({value} AS CHAR)", rows))[0][0]
         return None if found is None else str(found)
 
     def scan(self, table: Table, columns: Sequence[Column], rows: Filter | Groups, limit: int | None = None) -> Rows:

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 _STATEMENT_BYTES = 1 << 20
+_WIDE = "innodb_strict_mode = 0"
 _WRITES_A_TABLE = re.compile(r'(INSERT INTO|UPDATE|DELETE (t )?FROM) "')  # a stage's name is not quoted
 
 
@@ -118,7 +119,7 @@ class MySQLSession(MySQLSnapshot, Transaction):
         except LoadError as error:
             if number_of(error) != 1118:
                 raise
-            _for_ddl(self.connection)
+            self.connection.query_if_allowed(f"SET SESSION {_WIDE}")
             self._stages.create(name, definition)
 
     def prepare_lookup(self, relation: str, names: Sequence[str]) -> None:
@@ -134,8 +135,8 @@ class MySQLSession(MySQLSnapshot, Transaction):
         if name.name.startswith(OWN_PREFIX):  # while empty, these say nothing
             self._side.execute(f"CREATE TABLE IF NOT EXISTS {self.dialect.table(name)} {definition}")
             return
-        # Found only by the RENAME, this would be too late to roll back.
-        if name.name.endswith(" ") or max(name.name) > "\uffff" or len(re.sub(r"[ -/:-@]", "@0000", name.name)) > 240:
+        # For the RENAME to find this out would be too late. In the table's file name, most signs take five bytes.
+        if name.name.endswith(" ") or max(name.name) > "\uffff" or len(re.sub(r"(?a)\W", "@0000", name.name)) > 240:
             raise LoadError(f'MySQL takes no table named "{name.name}". Give it another name with --into.', "bad_name")
         self._side.execute(f"CREATE TABLE {self._shadow(name)} {definition}")
 
@@ -242,6 +243,6 @@ class MySQLSession(MySQLSnapshot, Transaction):
 
 def _for_ddl(connection: Connection) -> Connection:
     """Where the user may: no TIMESTAMP that sets itself, and no refusal of a wide table whose rows may well fit."""
-    for setting in ("explicit_defaults_for_timestamp = 1", "innodb_strict_mode = 0"):
+    for setting in ("explicit_defaults_for_timestamp = 1", _WIDE):
         connection.query_if_allowed(f"SET SESSION {setting}")
     return connection

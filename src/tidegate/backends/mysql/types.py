@@ -85,6 +85,7 @@ def _whole_number(bits: int) -> Type:
 
 def described(name: str, declared: str, charset: str | None = None, comment: str = "") -> Column:
     """`declared` is as information_schema spells it."""
+    declared = re.sub(r" /\*[^']*\*/$", "", declared)  # MariaDB's note of an old format, or of compression
     for type, native in _MARKED.items():
         if native in (declared, f"{declared} COMMENT '{comment}'"):
             return Column(name, type, native)
@@ -157,8 +158,6 @@ def named(name: str, written: str) -> Column | None:
         return nearest(name, marked)
     if lowered in ("bool", "boolean"):
         return nearest(name, BOOL)
-    if re.fullmatch(rf"(?:enum|set) ?\({_LABEL}(, ?{_LABEL})*\)", lowered):
-        return described(name, f"{base(lowered)}({','.join(one[0] for one in re.finditer(_LABEL, written))})")
     found = _NAMED.fullmatch(lowered)
     if not found:
         return None
