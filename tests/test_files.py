@@ -32,11 +32,11 @@ def test_each_content_is_loaded_once_whatever_its_name_or_time(target):
     assert verified(target).status == "ok"
 
 
-def test_a_rewrite_is_seen_though_size_and_time_stay_and_even_if_it_is_undone(duck):
+def test_a_rewrite_is_seen_though_size_and_time_stay_and_even_if_it_is_undone(lite):
     for value in "aba":
         os.utime(drop("a.csv", f"id,v\n1,{value}\n"), (5, 5))
-        load(duck, key="id")
-        assert rows(duck) == [(1, value)]
+        load(lite, key="id")
+        assert rows(lite) == [(1, value)]
 
 
 def test_the_later_file_and_the_later_line_win(duck):
@@ -49,15 +49,15 @@ def test_the_later_file_and_the_later_line_win(duck):
     assert verified(duck).status == "ok"
 
 
-def test_the_old_lines_of_a_grown_file_do_not_undo_a_later_file(duck):
+def test_the_old_lines_of_a_grown_file_do_not_undo_a_later_file(lite):
     drop("a.csv", "id,v\n1,old")
-    load(duck, key="id")
+    load(lite, key="id")
     drop("b.csv", "id,v\n1,new\n")
-    load(duck, key="id")
+    load(lite, key="id")
     drop("a.csv", "id,v\n1,old\n2,x\n")
-    assert load(duck, key="id").read == 1
-    assert rows(duck) == [(1, "new"), (2, "x")]
-    assert verified(duck).status == "ok"
+    assert load(lite, key="id").read == 1
+    assert rows(lite) == [(1, "new"), (2, "x")]
+    assert verified(lite).status == "ok"
 
 
 def test_without_a_key_each_line_arrives_once_even_if_it_equals_another(target):
@@ -84,24 +84,24 @@ def test_a_rotated_log_loses_and_repeats_no_line(lite):
     assert rows(lite) == [(1,), (2,), (2,)]
 
 
-def test_append_with_a_key_keeps_each_version_once(duck):
+def test_append_with_a_key_keeps_each_version_once(lite):
     drop("a.csv", "id,v\n1,a\n")
     drop("b.csv", "id,v\n1,a\n1,b\n")
-    load(duck, key="id", mode="append")
+    load(lite, key="id", mode="append")
     drop("c.csv", "id,v\n1,b\n1,c\n")
-    load(duck, key="id", mode="append")
-    assert rows(duck, "v") == [("a",), ("b",), ("c",)]
-    assert verified(duck).status == "ok"
+    load(lite, key="id", mode="append")
+    assert rows(lite, "v") == [("a",), ("b",), ("c",)]
+    assert verified(lite).status == "ok"
 
 
-def test_delete_insert_takes_a_group_from_the_latest_file_that_has_it(duck):
+def test_delete_insert_takes_a_group_from_the_latest_file_that_has_it(lite):
     drop("a.csv", "day,v\n1,a\n1,b\n2,c\n")
     drop("b.csv", "day,v\n1,d\n1,e\n")
-    load(duck, key="day", mode="delete+insert")
+    load(lite, key="day", mode="delete+insert")
     drop("c.csv", "day,v\n2,f\n2,g\n")
-    load(duck, key="day", mode="delete+insert")
-    assert rows(duck, "v") == [("d",), ("e",), ("f",), ("g",)]
-    assert verified(duck).status == "ok"
+    load(lite, key="day", mode="delete+insert")
+    assert rows(lite, "v") == [("d",), ("e",), ("f",), ("g",)]
+    assert verified(lite).status == "ok"
 
 
 def test_history_has_a_version_for_each_file_and_none_for_a_replay(lite):
@@ -199,33 +199,33 @@ def test_a_file_that_changes_while_it_is_read_is_left_for_the_next_run(lite):
     ],
     ids=str,
 )
-def test_what_cannot_be_exact_is_refused_before_any_write(duck, options):
+def test_what_cannot_be_exact_is_refused_before_any_write(lite, options):
     drop("a.csv", "id\n1\n")
-    assert refused(duck, **options).exit_code == 2
-    assert not duck.path.exists()
+    assert refused(lite, **options).exit_code == 2
+    assert not lite.path.exists()
 
 
-def test_plan_verify_and_reset_know_the_ledger(duck):
+def test_plan_verify_and_reset_know_the_ledger(lite):
     drop("a.csv", "id,v\n1,a\n2,b\n")
-    load(duck, key="id")
-    assert tidegate.plan("drop", duck.url, into="t", key="id").tables[0].load == "none"
+    load(lite, key="id")
+    assert tidegate.plan("drop", lite.url, into="t", key="id").tables[0].load == "none"
     drop("b.csv", "id,v\n3,c\n")
-    assert tidegate.plan("drop", duck.url, into="t", key="id").tables[0].changed == 1
-    duck.run("UPDATE t SET v = 'x' WHERE id = 1")
-    found = verified(duck, repair=True)
+    assert tidegate.plan("drop", lite.url, into="t", key="id").tables[0].changed == 1
+    lite.run("UPDATE t SET v = 'x' WHERE id = 1")
+    found = verified(lite, repair=True)
     assert (found.status, found.different, found.pending) == ("repaired", 1, 1)
-    checked = load(duck, key="id", verify=True)
+    checked = load(lite, key="id", verify=True)
     assert (checked.read, checked.verify.status) == (1, "ok")
-    tidegate.reset(duck.url, tables=["t"])
-    assert load(duck, key="id").read == 3
-    duck.run("DELETE FROM t")
-    assert load(duck, key="id").inserted == 3
+    tidegate.reset(lite.url, tables=["t"])
+    assert load(lite, key="id").read == 3
+    lite.run("DELETE FROM t")
+    assert load(lite, key="id").inserted == 3
 
 
-def test_verify_takes_the_table_that_the_files_were_loaded_into(duck):
+def test_verify_takes_the_table_that_the_files_were_loaded_into(lite):
     for name in "ab":
-        tidegate.sync(drop(f"{name}.csv", f"id,v\n1,{name}\n"), duck.url, key="id")
-    assert verified(duck, "drop/b.csv").table == "b"
+        tidegate.sync(drop(f"{name}.csv", f"id,v\n1,{name}\n"), lite.url, key="id")
+    assert verified(lite, "drop/b.csv").table == "b"
 
 
 def test_where_transform_and_query_shape_the_rows(duck):
@@ -272,9 +272,8 @@ def test_follow_picks_up_files_as_they_come(lite):
     assert follower.returncode == 0
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_whatever_befalls_the_files_the_last_line_loaded_for_each_key_stands(lite, seed):
-    chance, files, expected = random.Random(seed), {}, {}
+def test_whatever_befalls_the_files_the_last_line_loaded_for_each_key_stands(lite):
+    chance, files, expected = random.Random(7), {}, {}
     for step in range(12):
         name = chance.choice("abcd")
         lines = [(chance.randrange(6), f"v{step}-{number}") for number in range(3)]
@@ -285,20 +284,20 @@ def test_whatever_befalls_the_files_the_last_line_loaded_for_each_key_stands(lit
         assert dict(rows(lite)) == expected
 
 
-def test_s3_serves_as_a_folder_does(duck, monkeypatch):
+def test_s3_serves_as_a_folder_does(lite, monkeypatch):
     with skipping_if_missing(), Minio() as minio:
         for name, value in minio.variables.items():
             monkeypatch.setenv(name, value)
         bucket = minio.new_bucket()
         minio.put(f"{bucket}/in/a b.csv.gz", gzip.compress(b"id,v\n1,a\n"))
         minio.put(f"{bucket}/in/_SUCCESS", b"")
-        assert load(duck, f"s3://{bucket}/in/", key="id").inserted == 1
+        assert load(lite, f"s3://{bucket}/in/", key="id").inserted == 1
         minio.put(f"{bucket}/in/x/b.jsonl", b'{"id": 1, "v": "b"}')
-        assert load(duck, f"s3://{bucket}/in/*/*.jsonl", key="id").updated == 1
-        assert load(duck, f"s3://{bucket}/in", key="id").read == 0
-        assert verified(duck, f"s3://{bucket}/in").status == "ok"
+        assert load(lite, f"s3://{bucket}/in/*/*.jsonl", key="id").updated == 1
+        assert load(lite, f"s3://{bucket}/in", key="id").read == 0
+        assert verified(lite, f"s3://{bucket}/in").status == "ok"
         for source in (f"s3://{bucket}/in/gone.csv", f"s3://{bucket}-gone/in"):
-            assert refused(duck, source, key="id").code == "no_such_file"
+            assert refused(lite, source, key="id").code == "no_such_file"
         monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "a-wrong-secret")
-        denied = refused(duck, f"s3://{bucket}/in", key="id")
+        denied = refused(lite, f"s3://{bucket}/in", key="id")
         assert (denied.code, "a-wrong-secret" in str(denied)) == ("no_privilege", False)

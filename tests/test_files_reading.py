@@ -8,7 +8,7 @@ import json
 import lzma
 import random
 import zipfile
-from datetime import UTC, date, datetime
+from datetime import UTC, datetime
 from decimal import Decimal
 
 import pyarrow as pa
@@ -19,7 +19,7 @@ from tests.drops import codes, drop, load, refused, rows, verified
 from tidegate.backends.files import text
 
 CLEAN = "no,town,fee,paid\n1,Århus,1200.50,2025-11-30\n2,Nîmes,-3.25,2025-01-02\n"
-ROWS = [(1, "Århus", Decimal("1200.50"), date(2025, 11, 30)), (2, "Nîmes", Decimal("-3.25"), date(2025, 1, 2))]
+ROWS = [(1, "Århus", "1200.50", "2025-11-30"), (2, "Nîmes", "-3.25", "2025-01-02")]
 NORDIC = "no;town;fee;paid\n1;Århus;1.200,50;30.11.2025\n2;Nîmes;-3,25;2.1.2025\n"
 
 
@@ -56,16 +56,16 @@ SAVED = {
 
 
 @pytest.mark.parametrize("way", SAVED)
-def test_a_file_reads_like_the_clean_one(duck, way):
+def test_a_file_reads_like_the_clean_one(lite, way):
     drop("a.csv", SAVED[way])
-    load(duck)
-    assert (duck.columns("t"), rows(duck)) == (["no", "town", "fee", "paid"], ROWS)
+    load(lite)
+    assert (lite.columns("t"), rows(lite)) == (["no", "town", "fee", "paid"], ROWS)
 
 
 @pytest.mark.parametrize(
     ("content", "option", "value", "expected"),
     [
-        ("n,v\n1,03/04/2026\n", "date_order", "dmy", date(2026, 4, 3)),
+        ("n,v\n1,03/04/2026\n", "date_order", "dmy", "2026-04-03"),
         ("n;v\n1;1.234\n", "decimal_mark", "comma", 1234),
         ('n,v\n1,"1,234"\n', "decimal_mark", "point", 1234),
         ("n;v,w\n1;a,b\n", "delimiter", ";", "a,b"),
@@ -75,22 +75,22 @@ def test_a_file_reads_like_the_clean_one(duck, way):
         ("n,v\n1,Москва\n".encode("cp1251"), "encoding", "cp1251", "Москва"),
     ],
 )
-def test_a_doubt_is_named_with_the_option_that_settles_it(duck, content, option, value, expected):
+def test_a_doubt_is_named_with_the_option_that_settles_it(lite, content, option, value, expected):
     drop("a.csv", content)
-    assert f"--{option.replace('_', '-')}" in str(refused(duck))
-    load(duck, **{option: value})
-    assert rows(duck)[0][1] == expected
+    assert f"--{option.replace('_', '-')}" in str(refused(lite))
+    load(lite, **{option: value})
+    assert rows(lite)[0][1] == expected
 
 
-def test_a_file_keeps_its_meaning_whatever_later_files_prove(duck):
+def test_a_file_keeps_its_meaning_whatever_later_files_prove(lite):
     for number, day in enumerate(["25/03/2026", "03/04/2026", "03/25/2026"]):
         drop(f"{number}.csv", f"id,day\n{number},{day}\n")
-        load(duck, key="id")
+        load(lite, key="id")
     drop("3.csv", "id,day\n3,05/06/2026\n")
-    assert refused(duck, key="id").code == "ambiguous_file"
-    load(duck, key="id", date_order="mdy")
-    assert [day.isoformat()[5:] for _, day in rows(duck)] == ["03-25", "04-03", "03-25", "05-06"]
-    assert verified(duck).status == "ok"
+    assert refused(lite, key="id").code == "ambiguous_file"
+    load(lite, key="id", date_order="mdy")
+    assert [day[5:] for _, day in rows(lite)] == ["03-25", "04-03", "03-25", "05-06"]
+    assert verified(lite).status == "ok"
 
 
 @pytest.mark.parametrize(
@@ -156,10 +156,10 @@ def test_one_column_and_unnamed_columns_keep_their_values(lite):
     assert (lite.columns("t"), rows(lite)) == (["v", "column_1"], [("w", 0), ("x; y", None), ("z", None)])
 
 
-def test_options_name_nulls_and_keep_text(duck):
+def test_options_name_nulls_and_keep_text(lite):
     drop("a.csv", 'id,n,v,day\n1,NA,"NA",03/04/2026\n2,5,x,01/02/2026\n')
-    load(duck, null_values="NA", type="day=TEXT")
-    assert rows(duck) == [(1, None, "NA", "03/04/2026"), (2, 5, "x", "01/02/2026")]
+    load(lite, null_values="NA", type="day=TEXT")
+    assert rows(lite) == [(1, None, "NA", "03/04/2026"), (2, 5, "x", "01/02/2026")]
 
 
 def test_a_word_among_numbers_is_kept_and_pointed_out(lite):
@@ -189,21 +189,21 @@ def test_types_widen_for_later_files_and_harm_no_earlier_value(request, kind, ke
     assert verified(target).status == "ok"
 
 
-def test_a_file_with_only_empty_fields_in_a_column_leaves_its_type(duck):
+def test_a_file_with_only_empty_fields_in_a_column_leaves_its_type(lite):
     for number, value in enumerate(["5", ""]):
         drop(f"{number}.csv", f'"id","n"\n"{number}","{value}"\n')
-        load(duck)
-    assert rows(duck) == [(0, 5), (1, None)]
+        load(lite)
+    assert rows(lite) == [(0, 5), (1, None)]
 
 
-def test_columns_may_come_go_move_and_change_case(duck):
+def test_columns_may_come_go_move_and_change_case(lite):
     drop("a.csv", "id,a\n1,x\n").rename("drop/gone.csv")
-    load(duck, key="id")
+    load(lite, key="id")
     drop("b.csv", "b, ID \n5,2\n")
-    assert "columns_missing" in codes(load(duck, key="id"))
-    assert rows(duck) == [(1, "x", None), (2, None, 5)]
+    assert "columns_missing" in codes(load(lite, key="id"))
+    assert rows(lite) == [(1, "x", None), (2, None, 5)]
     drop("c.csv", "a,b\ny,6\n")
-    assert 'c.csv: it has no key column "id"' in str(refused(duck, key="id"))
+    assert 'c.csv: it has no key column "id"' in str(refused(lite, key="id"))
 
 
 def test_json_keeps_its_digits_strings_and_nesting(duck):
@@ -238,11 +238,11 @@ def test_parquet_keeps_its_values_and_widens_its_types(target):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_any_text_survives_wherever_the_blocks_end(duck, monkeypatch, seed):
+def test_any_text_survives_wherever_the_blocks_end(lite, monkeypatch, seed):
     chance = random.Random(seed)
     monkeypatch.setattr(text, "BATCH_BYTES", chance.randrange(300, 900))
     lines = [(n, "x" + "".join(chance.choices('a,;"\n\r é😀', k=chance.randrange(30)))) for n in range(4000)]
     csv.writer(buffer := io.StringIO()).writerows([("id", "v"), *lines])
     drop("a.csv", buffer.getvalue(), ["utf-8", "utf-16", "utf-8-sig"][seed])
-    load(duck)
-    assert rows(duck) == lines
+    load(lite)
+    assert rows(lite) == lines

@@ -51,7 +51,7 @@ def assemble(
 
 def check_columns(taken: Sequence[Taken], stream: Stream, key: Sequence[str]) -> list[Notice]:
     """A file that lacks a column gives NULL for it. One that lacks the key cannot be loaded."""
-    names, lacking, odd = [column.name for column in stream.columns], {}, {}
+    names, lacking, odd = [column.name for column in stream.columns], {}, dict[str, tuple[str, str]]()
     for one in taken:
         reading, absent = one.spooled.reading, [name for name in names if name not in one.spooled.profiles]
         if not one.spooled.rows or not one.is_due:

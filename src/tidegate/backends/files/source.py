@@ -117,7 +117,8 @@ class Files(DuckDB):
         if not stream.columns:
             raise LoadError(f"{self._store.address} has no rows yet, so there is no table to create.", "no_rows_yet")
         notices += [*got.notices(), *check_columns(got.taken, stream, options.key)]
-        notices += self._show(session, table, stream, options, is_export)
+        with self.connection.transaction():  # which raises the memory limit for the next attempt, if need be
+            notices += self._show(session, table, stream, options, is_export)
         if is_export:
             return Fetch(None, state.version, tuple(notices))
         due = [one for one in got.taken if one.is_due]
