@@ -88,7 +88,8 @@ def assert_as_scanned(source, target):
 @into_one
 def test_every_type_is_logged_as_it_is_scanned(my, target):
     table, insert = filled(SAMPLES | OWN[my.flavor])
-    binlogged(my, target, f"{table}; {insert}").replay("UPDATE t SET id = id + 100", insert)
+    table = binlogged(my, target, f"{table}; {insert}").sync("UPDATE t SET id = id + 100", insert)
+    assert table.reason.endswith(f" {table.read} logged changes")
     assert_as_scanned(my, target)
 
 

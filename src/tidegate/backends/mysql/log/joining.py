@@ -65,7 +65,7 @@ def seen_up_to(snapshot: Snapshot, table: Table, names: Sequence[str], now: Defi
     differing = {one for one, row in states.items() if seen.get(one) != row}
     for place, some in groupby(steps, lambda step: step[0]):
         if not differing:
-            return place
+            return int(place)
         for _, one, state in some:
             (differing.discard if seen.get(one) == state else differing.add)(one)
     return None if differing else window.end

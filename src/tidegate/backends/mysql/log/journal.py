@@ -75,12 +75,12 @@ class Journal(Feed):
             raise Broken(f"{lost}, and it lacks transactions that were loaded")
         try:
             with closing(Stream(self._url, self._timeout, had, follows=False)) as stream:
-                first = next(
-                    (one.start for one in iter(stream.receive, None) if one.kind in events.BEGINNINGS), now.end
-                )
+                while not stream.has_ended:  # a heartbeat, with which MySQL marks what it skips, is no end
+                    if (event := stream.receive()) and event.kind in events.BEGINNINGS:
+                        return event.start, event.start
         except Broken:
             raise Broken(f"{lost}, and it no longer has what follows {had or 'the start'}") from None
-        return first, first
+        return now.end, now.end
 
     @contextmanager
     def reading(self, table: TableName, start: int, end: int, gtids: Callable[[], Gtids | None]) -> Iterator[Pages]:

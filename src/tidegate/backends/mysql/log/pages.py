@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import NamedTuple
 
 from tidegate.backends.mysql.log import events
@@ -196,7 +197,7 @@ class Pages:
             import pyarrow as pa
 
             self._spool = self._spool or Spool()
-            for name, fresh in self._fresh.items():
+            for name, fresh in filter(itemgetter(1), self._fresh.items()):
                 batch = pa.record_batch([pa.array(values) for values in zip(*fresh, strict=True)], list(Logged._fields))
                 self._kept.setdefault(name, []).append((fresh[-1].place, self._spool.keep(batch)))
             self._fresh, self._size = {}, 0
@@ -219,6 +220,8 @@ class Pages:
         self._fold_ids(place)
         self.said = [one for one in self.said if one.place >= place]
         self.branches = [one for one in self.branches if one.ended is None or one.ended >= place]
-        self._fresh = {name: some for name, rows in self._fresh.items() if (some := [r for r in rows if r[0] >= place])}
-        self._kept = {name: some for name, kept in self._kept.items() if (some := [k for k in kept if k[0] >= place])}
+        for name, fresh in self._fresh.items():
+            self._fresh[name] = [one for one in fresh if one.place >= place]
+        for name, kept in self._kept.items():
+            self._kept[name] = [(last, batch) for last, batch in kept if last >= place]
         self._spool = None  # its file goes with the last batch in it
