@@ -60,7 +60,6 @@ OWN = {
     "mariadb": {"uuid": "'123e4567-e89b-12d3-a456-426614174000'|'00000000-0000-4000-8000-000000000000'"},
     "mysql": {
         "vector(2)": "string_to_vector('[1, 2]')",
-        "json NULL": "json_array(x'00ff', CAST(repeat('a', 99) AS BINARY))",
     },
 }
 ONLY_THE_SERVER_SPELLS = {"text CHARSET sjis": "'日本'", "enum('a', '😁')": "2"}
@@ -104,7 +103,9 @@ def test_a_logged_zero_date_is_never_null(mariadb, target):
 
 @into_one
 def test_values_that_only_the_server_can_spell_are_fetched(my, target):
-    table, insert = filled(ONLY_THE_SERVER_SPELLS | (MARIADB_SPELLS if my.flavor == "mariadb" else {}))
+    table, insert = filled(
+        ONLY_THE_SERVER_SPELLS | (MARIADB_SPELLS if my.flavor == "mariadb" else {"json": "json_array(x'00ff')"})
+    )
     assert binlogged(my, target, table).follow(insert) == (1, 0, 0)
     assert_as_scanned(my, target)
 

@@ -79,7 +79,7 @@ def counted(prefix: int, spell: Spell | None) -> Reader:
         end = start + (data[at] if prefix == 1 else int.from_bytes(data[at:start], "little"))
         try:
             return spell(data[start:end]) if spell else UNKNOWN, end
-        except UnicodeError:
+        except ValueError:
             return UNKNOWN, end
 
     return read

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import json
 import struct
-from base64 import encodebytes
 from decimal import Decimal
 
 from tidegate.backends.mysql.log.numbers import clock, day_and_time, decimal_reader
 
 _INTEGERS = {5: "<h", 6: "<H", 7: "<i", 8: "<I", 9: "<q", 10: "<Q"}
 _LITERAL, _DOUBLE, _STRING, _OPAQUE = 4, 11, 12, 15
-_DECIMAL, _DATE, _TIME, _MOMENTS, _VAR_STRING = 246, 10, 11, (7, 12), 253
+_DECIMAL, _DATE, _TIME, _MOMENTS = 246, 10, 11, (7, 12)
 _quoted = json.JSONEncoder(ensure_ascii=False).encode
 
 
@@ -71,10 +70,8 @@ def _double(value: float) -> str:
 def _opaque(kind: int, data: bytes) -> str:
     if kind == _DECIMAL:
         return decimal_reader(data[0], data[1])(data, 2)[0]
-    if kind == _VAR_STRING:
-        return _quoted(data.decode())
     if kind not in (_DATE, _TIME, *_MOMENTS):
-        return f'"base64:type{kind}:{encodebytes(data).decode().rstrip()}"'
+        raise ValueError("only the server knows how it prints other types")
     number = int.from_bytes(data, "little", signed=True)
     whole, fraction = abs(number) >> 24, abs(number) & 0xFFFFFF
     if kind == _TIME:
