@@ -7,6 +7,7 @@ from datetime import datetime
 import pytest
 
 import tidegate
+from tests import samples
 from tests.loads import changes, refused, sync, verify
 from tests.support.command import cli, spawn
 from tests.support.compare import assert_same
@@ -265,3 +266,37 @@ def test_names_are_kept_or_refused_before_anything_is_made(pg, my_target):
     for into, code in [("x" * 65, "name_too_long"), ("x ", "bad_name"), ("😀", "bad_name"), ("表" * 60, "bad_name")]:
         assert refused(pg, my_target, into=into).code == code
     assert len(my_target.all_tables()) == 3
+
+
+@pytest.mark.parametrize(("source", "target"), [("postgres", "mysql"), ("sqlite", "mariadb")], indirect=True)
+def test_every_type_of_the_other_databases_is_loaded_widened_and_verified(source, target):
+    if source.kind == "postgres":
+        source.run(samples.POSTGRES_TYPES)
+    chosen = samples.SAMPLES[source.kind]
+    samples.create(source, chosen)
+    source.run("INSERT INTO t (id) VALUES (0)")
+    sync(source, target)
+    for turn in (0, 1):
+        samples.fill(source, chosen, turn=turn)
+        report = sync(source, target, verify=True).verify
+        assert (report.status, report.columns) == ("ok", [])
+    assert changes(source, target, track="full") == (0, 0, 0)
+
+
+def test_adopted_rows_keep_their_character_set_and_lose_repeated_keys_only_when_told(items, my_target):
+    my_target.run("""CREATE TABLE t (id int, n bigint, note varchar(9) CHARACTER SET latin1);
+                     INSERT INTO t VALUES (1, 1, 'é'), (2, 2, 'b'), (2, 2, 'b')""")
+    items.run("UPDATE t SET note = 'é' WHERE id = 1")
+    assert refused(items, my_target, adopt=True).code == "duplicate_key"
+    my_target.run("DELETE FROM t WHERE id = 2")
+    assert changes(items, my_target, adopt=True) == (1, 0, 0)
+    items.run("UPDATE t SET note = '😀'")
+    assert refused(items, my_target).code == "inexact_value"
+
+
+def test_the_documented_privileges_are_enough(items, my_target):
+    user = my_target.new_user("SELECT, INSERT, UPDATE, DELETE, CREATE, ALTER, DROP, CREATE TEMPORARY TABLES")
+    sync(items, user)
+    reshape(items)
+    sync(items, user)
+    assert_same(items, my_target, "t")

@@ -11,6 +11,7 @@ import pytest
 import tidegate
 from tests.loads import changes, refused, sync, verify
 from tests.support.compare import assert_same
+from tests.support.proxy import Proxy
 from tidegate.backends import endpoint
 from tidegate.filters import EVERYTHING
 from tidegate.options import RunOptions
@@ -193,3 +194,15 @@ def test_bad_addresses_are_named_and_passwords_hidden(mariadb, duck):
         with pytest.raises(tidegate.Error) as caught:
             tidegate.sync(url, duck.url)
         assert (caught.value.code, "hunter2" in str(caught.value)) == (code, False)
+
+
+@pytest.mark.parametrize("driver", ["pymysql", "mysqlclient"])
+def test_a_silent_server_times_out_and_a_slow_query_does_not(mariadb, mariadb_server, driver):
+    with Proxy(mariadb_server) as proxy:
+        source = endpoint(with_driver(proxy.route(mariadb), driver).url).connect("read", RunOptions(timeout="0.2s"))
+        with closing(source):
+            assert source.connection.query("SELECT sleep(0.6)") == [(0,)]
+            proxy.go_silent()
+            with pytest.raises(tidegate.Error) as caught:
+                source.tables()
+    assert caught.value.code == "timeout"
