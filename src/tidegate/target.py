@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from tidegate.changes import Chunk
 from tidegate.dialect import quote
+from tidegate.errors import BusyError
 from tidegate.schema import OWN_PREFIX, Column, Table, TableName
 from tidegate.source import Snapshot, Source
 
@@ -38,6 +39,11 @@ class Alteration:
     removed: tuple[str, ...] = ()
     retyped: tuple[tuple[Column, str | None], ...] = ()  # each with the expression for its values, if they stay
     added: tuple[Column, ...] = ()
+
+
+def being_loaded(by: str = "") -> BusyError:
+    """What `Transaction.lock` raises."""
+    return BusyError(f"Another run{by and f' ({by})'} is loading this table. Try again when it has ended.")
 
 
 def index_name(table: TableName) -> str:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import duckdb
 
 from tidegate.backends import Access
+from tidegate.backends.connections import committing
 from tidegate.changes import BATCH_BYTES, Batches
 from tidegate.errors import BusyError, Error, LoadError, Remedied, Transient
 from tidegate.source import Row
@@ -124,14 +125,11 @@ class Connection:
     def transaction(self) -> Iterator[None]:
         self.execute("BEGIN")
         try:
-            yield
-            self.execute("COMMIT")
-        except BaseException as error:
-            with suppress(Error):
-                self.execute("ROLLBACK")
-            if isinstance(error, Remedied):
-                self._memory_mb *= 4
-                self.execute(f"SET memory_limit = '{self._memory_mb}MB'")
+            with committing(self.execute):
+                yield
+        except Remedied:
+            self._memory_mb *= 4
+            self.execute(f"SET memory_limit = '{self._memory_mb}MB'")
             raise
 
     def stream(self, sql: str) -> Batches:

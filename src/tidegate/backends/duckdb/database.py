@@ -13,11 +13,10 @@ from tidegate.backends import Access
 from tidegate.backends.duckdb.connection import Connection
 from tidegate.backends.duckdb.dialect import DuckDBDialect
 from tidegate.backends.duckdb.session import DuckDBSession
-from tidegate.errors import BusyError
 from tidegate.options import RunOptions
 from tidegate.schema import Column, Listed, Table, TableName
 from tidegate.source import CursorFacts, Identity, OpenTransactions
-from tidegate.target import Target
+from tidegate.target import Target, being_loaded
 
 IN_MEMORY = ":memory:"
 # DuckDB's lock on the file keeps other processes out. These keep the threads of this one apart.
@@ -59,7 +58,7 @@ class DuckDB(Target):
         def lock(name: TableName) -> None:
             wanted = _locks.setdefault((self._path, self.dialect.fold(self.dialect.table(name))), threading.Lock())
             if not wanted.acquire(blocking=False):
-                raise BusyError("Another run is loading this table. Try again when it has ended.")
+                raise being_loaded()
             held.append(wanted)
 
         session = self._session(lock)

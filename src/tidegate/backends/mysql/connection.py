@@ -12,6 +12,7 @@ from contextlib import closing, contextmanager, suppress
 from importlib import import_module
 from typing import Any
 
+from tidegate.backends.connections import Watched, committing
 from tidegate.backends.mysql import drivers
 from tidegate.backends.mysql.dialect import MySQLDialect
 from tidegate.errors import Blocked, Error, LoadError, Transient, Unreachable, mask
@@ -71,11 +72,11 @@ def _connect_error(url: str, error: Exception) -> Error:
     return Unreachable(f"{start} Check the host and port, and that the server is running.", "unreachable")
 
 
-class Connection:
+class Connection(Watched):
     """Names are quoted with `"`, times are in UTC, and each statement commits by itself outside `transaction`."""
 
     def __init__(self, url: str, timeout: float) -> None:
-        self.url, self.timeout, self.address = url, timeout, drivers.parse(url)
+        self.address = drivers.parse(url)
         self._kind = drivers.choose(self.address)
         self._errors = (import_module(self._kind.module).Error, OSError)
         try:
@@ -83,12 +84,9 @@ class Connection:
         except (*self._errors, RuntimeError) as error:
             raise _connect_error(url, error) from None
         self.id = int(self.driver.link.thread_id())
-        self._waiting_since: float | None = None
-        self._cut_because: Error | None = None
-        self._closed, self._closing = threading.Event(), threading.Lock()
         # Our own handle on the socket: a driver closes its own on failure, and the number may then be reused.
         self._socket = socket.socket(fileno=socket.dup(self.driver.fileno()))
-        threading.Thread(target=self._watch, name="tidegate-watch", daemon=True).start()
+        super().__init__(url, timeout)
         try:
             self._set_up()
         except BaseException:
@@ -177,15 +175,10 @@ class Connection:
 
     @contextmanager
     def transaction(self, isolation: str, mode: str = "READ WRITE") -> Iterator[None]:
-        try:
+        with committing(self.execute):
             self.execute(f"SET SESSION TRANSACTION ISOLATION LEVEL {isolation}")
             self.execute(f"START TRANSACTION {mode}")
             yield
-            self.execute("COMMIT")
-        except BaseException:
-            with suppress(Error):
-                self.execute("ROLLBACK")
-            raise
 
     def _translate(self, error: BaseException) -> Error:
         if self._cut_because:
@@ -203,19 +196,6 @@ class Connection:
         code, fix = _FIXES.get(number, ("database_error", ""))
         return LoadError(f"{said}. {fix}".strip(), code)
 
-    def _watch(self) -> None:
-        while not self._closed.wait(self.timeout / 4):
-            since = self._waiting_since
-            if since is None or time.monotonic() - since < self.timeout:
-                continue
-            at_work = self._server_is_at_work()
-            if self._waiting_since != since:
-                continue
-            if at_work:
-                self._closed.wait(self.timeout)
-            else:
-                self._cut(Transient(f"{mask(self.url)} timed out: it stopped answering. Check the network.", "timeout"))
-
     def _aside(self, sql: str, timeout: float) -> bool:
         """Whether a statement on a bare second connection finds rows."""
         with (
@@ -230,7 +210,6 @@ class Connection:
                 timer.cancel()
 
     def _server_is_at_work(self) -> bool:
-        """A long query and a dead peer are equally silent."""
         sql = (
             f"SELECT 1 FROM information_schema.processlist WHERE id = {self.id} AND command <> 'Sleep'"
             " AND coalesce(state, '') NOT IN ('Writing to net', 'Sending to client')"
@@ -241,10 +220,8 @@ class Connection:
             # A server that refuses us in words (too many connections, no privilege) is alive.
             return 1000 <= (number_of(error) or 0) < 2000
 
-    def _cut(self, because: Error) -> None:
-        with self._closing:
-            self._cut_because = because
-            _shut_down(self._socket)
+    def _shut_down(self) -> None:
+        _shut_down(self._socket)
 
     def interrupt(self) -> None:
         """Ends the session on the server too, so that its locks go at once."""

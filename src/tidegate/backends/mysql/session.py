@@ -16,10 +16,10 @@ from tidegate.backends.mysql.shadows import Shadow
 from tidegate.backends.mysql.stages import Stages
 from tidegate.changes import Chunk
 from tidegate.dialect import listed, quote
-from tidegate.errors import BusyError, Error, LoadError, Refusal
+from tidegate.errors import Error, LoadError, Refusal
 from tidegate.schema import OWN_PREFIX, Column, Table, TableName
 from tidegate.streams import read_ahead
-from tidegate.target import Alteration, Index, Transaction
+from tidegate.target import Alteration, Index, Transaction, being_loaded
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -82,9 +82,7 @@ class MySQLSession(MySQLSnapshot, Transaction):
                 f"SELECT 1 FROM information_schema.processlist WHERE id = {holder} AND command = 'Killed'"
             )
             if not (is_ending and self.query(f"SELECT get_lock({lock}, 60)")[0][0]):
-                raise BusyError(
-                    f"Another run (connection {holder}) is loading this table. Try again when it has ended."
-                )
+                raise being_loaded(f"connection {holder}")
         self._locks.append(lock)
         if name not in self.shadows and (left := shadows.left_for(self.connection, name)):
             shadows.settle(self._side, left)

@@ -18,6 +18,7 @@ import psycopg
 from psycopg import pq
 from psycopg.conninfo import conninfo_to_dict
 
+from tidegate.backends.connections import Watched, committing
 from tidegate.errors import Blocked, Error, LoadError, Transient, Unreachable, UsageError, mask
 from tidegate.source import Row
 
@@ -75,20 +76,16 @@ def _connect_error(url: str, error: psycopg.Error) -> Error:
     return Unreachable(f"{start} Check the host and port, and that the server is running.", "unreachable")
 
 
-class Connection:
+class Connection(Watched):
     def __init__(self, url: str, timeout: float, replication: str | None = None) -> None:
-        self._label, self._timeout = mask(url), timeout
+        self._label = mask(url)
         self._parameters = _parameters(url, timeout)
         try:
             self.driver = self._connect(replication)
         except psycopg.Error as error:
             raise _connect_error(url, error) from None
         self._backend = self._first_backend = self.driver.info.backend_pid  # a pooler has another for each transaction
-        self._waiting_since: float | None = None
-        self._cut_because: Error | None = None
-        self._closed = threading.Event()
-        self._closing = threading.Lock()
-        threading.Thread(target=self._watch, name="tidegate-watch", daemon=True).start()
+        super().__init__(url, timeout)
 
     def _connect(self, replication: str | None = None) -> psycopg.Connection[Row]:
         info = psycopg.conninfo.make_conninfo("", **self._parameters | {"replication": replication})
@@ -106,9 +103,6 @@ class Connection:
             raise self._translate(error) from error
         finally:
             self._waiting_since = None
-
-    def heard(self) -> None:
-        self._waiting_since = time.monotonic()
 
     def _run(self, sql: str) -> psycopg.Cursor[Row]:
         log.debug("%s", sql)
@@ -146,13 +140,9 @@ class Connection:
         """`first` runs before any query, so before the transaction's snapshot is fixed."""
         unlimited = "; SET LOCAL transaction_timeout = 0" if self.driver.info.server_version >= 170000 else ""
         try:
-            self._backend = self.query(f"BEGIN {mode}; {SETTINGS}{unlimited}; {first}SELECT pg_backend_pid()")[0][0]
-            yield
-            self.execute("COMMIT")
-        except BaseException:
-            with suppress(Error):
-                self.execute("ROLLBACK")
-            raise
+            with committing(self.execute):
+                self._backend = self.query(f"BEGIN {mode}; {SETTINGS}{unlimited}; {first}SELECT pg_backend_pid()")[0][0]
+                yield
         finally:
             self._backend = self._first_backend
 
@@ -179,28 +169,14 @@ class Connection:
         detail = "" if state[:2] == "23" and state != "23505" else diag.message_detail or ""
         return LoadError(f"""{said}{f' (column "{column[1]}")' if column else ""}. {detail} {fix}""".strip(), code)
 
-    def _watch(self) -> None:
-        while not self._closed.wait(self._timeout / 4):
-            since = self._waiting_since
-            if since is None or time.monotonic() - since < self._timeout:
-                continue
-            at_work = self._server_is_at_work()
-            if self._waiting_since != since:
-                continue
-            if at_work:
-                self._closed.wait(self._timeout)
-            else:
-                self._cut(Transient(f"{self._label} timed out: it stopped answering. Check the network.", "timeout"))
-
     def _server_is_at_work(self) -> bool:
-        """Asks over a second connection, since a long query and a dead peer are equally silent."""
         sql = (
             "SELECT 1 FROM pg_stat_activity WHERE pid = %s AND coalesce(state, '') NOT LIKE 'idle%%'"
             " AND wait_event_type IS DISTINCT FROM 'Client'"
         )
         try:
             with self._connect() as probe:
-                timer = threading.Timer(self._timeout, _shut_down, [probe])
+                timer = threading.Timer(self.timeout, _shut_down, [probe])
                 timer.start()
                 try:
                     return bool(probe.execute(sql, [self._backend]).fetchall())
@@ -210,10 +186,8 @@ class Connection:
             # A server that refuses us in words (too many connections, no privilege) is alive.
             return bool(error.sqlstate) or "FATAL" in str(error)
 
-    def _cut(self, because: Error) -> None:
-        with self._closing:
-            self._cut_because = because
-            _shut_down(self.driver)
+    def _shut_down(self) -> None:
+        _shut_down(self.driver)
 
     def interrupt(self) -> None:
         """Ends the statement on the server too, so that its locks go at once."""

@@ -13,12 +13,12 @@ from tidegate.backends.postgres.connection import Connection
 from tidegate.backends.postgres.dialect import PostgresDialect
 from tidegate.changes import Batches, Chunk
 from tidegate.dialect import listed, quote
-from tidegate.errors import BusyError, LoadError, Transient, UsageError
+from tidegate.errors import LoadError, Transient, UsageError
 from tidegate.filters import NOTHING, Filter, Ranges
 from tidegate.schema import NUMBERS, Column, Kind, Table, TableName, Type
 from tidegate.source import Row
 from tidegate.streams import read_ahead
-from tidegate.target import Index, Transaction, index_name
+from tidegate.target import Index, Transaction, being_loaded, index_name
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -118,7 +118,7 @@ class PostgresSession(Transaction):
     def lock(self, name: TableName) -> None:
         digest = hashlib.md5(f"tidegate {self.dialect.table(name)}".encode(), usedforsecurity=False).digest()
         if not self.query(f"SELECT pg_try_advisory_xact_lock({int.from_bytes(digest[:7])})")[0][0]:
-            raise BusyError("Another run is loading this table. Try again when it has ended.")
+            raise being_loaded()
 
     def ensure_schema(self, name: str) -> None:
         # IF NOT EXISTS would ask for the privilege to create even when the schema is there.

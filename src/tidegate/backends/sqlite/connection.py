@@ -10,6 +10,7 @@ from contextlib import closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from tidegate.backends import Access
+from tidegate.backends.connections import committing
 from tidegate.backends.sqlite import functions
 from tidegate.backends.sqlite.dialect import SQLiteDialect
 from tidegate.changes import BATCH_BYTES
@@ -90,14 +91,8 @@ class Connection:
     @contextmanager
     def transaction(self, mode: str) -> Iterator[None]:
         self.execute(f"BEGIN {mode}")
-        try:
-            with self._without_waiting() if mode == "IMMEDIATE" else nullcontext():
-                yield
-            self.execute("COMMIT")
-        except BaseException:
-            with suppress(Error):
-                self.execute("ROLLBACK")
-            raise
+        with committing(self.execute), self._without_waiting() if mode == "IMMEDIATE" else nullcontext():
+            yield
 
     @contextmanager
     def unlocked(self) -> Iterator[None]:
