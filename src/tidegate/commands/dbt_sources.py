@@ -1,0 +1,206 @@
+"""`dbt-sources`: the loaded tables as a dbt `sources.yml`, whose tests hold what the modes guarantee.
+
+It uses only dbt's own `unique` and `not_null`, so it needs no package. dbt takes most strings of the file for Jinja
+and pastes some into SQL unquoted, so each name is escaped for the place where it stands.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+from zlib import crc32
+
+import yaml
+
+from tidegate.call import Call
+from tidegate.commands.loaded import pick_loaded
+from tidegate.commands.loading import log, state_schema
+from tidegate.commands.outcome import carrying_a_result
+from tidegate.dialect import Dialect, quote
+from tidegate.errors import LoadError, UsageError
+from tidegate.filters import IsNull
+from tidegate.layout import DELETED_AT, LOAD_ID, LOADED_AT
+from tidegate.options import History, duration
+from tidegate.pipeline import read_call
+from tidegate.runner import Runner
+from tidegate.schema import OWN_PREFIX, Table, TableName
+from tidegate.source import Snapshot
+from tidegate.state import Details, State
+from tidegate.target import Target
+
+Yaml = dict[str, Any]
+
+_HEAD = "# Written by `tidegate dbt-sources`, for dbt 1.10 or later. Write it again when tables or keys change.\n"
+_MEANINGS = {
+    LOAD_ID: "Rises with each load of this table, in commit order.",
+    LOADED_AT: "When the load that last changed the row began.",
+    DELETED_AT: "Set if the source no longer has the row.",
+}
+
+
+@dataclass(frozen=True)
+class _Check:
+    test: str
+    columns: tuple[str, ...]
+    nulls_match: bool = False
+    history: History | None = None  # if only current versions count
+
+
+@carrying_a_result()
+def dbt_sources(call: Call) -> str:
+    pipeline = read_call("dbt-sources", call)
+    freshness = _freshness(pipeline.given.get("max_age", "1d"))
+    with Runner(pipeline.target, pipeline.target, "read", pipeline.run) as runner:
+        states = pick_loaded(runner, pipeline.wanted, pipeline.name)
+        entries = runner.attempt(runner.link, lambda: _entries(runner, states))
+    if not entries:
+        raise LoadError("The tables that were loaded are gone from the target. Run sync first.", "sync_needed")
+    sources = [
+        {
+            "name": _label(schema),
+            "schema": _text(schema),
+            "loader": "tidegate",
+            "quoting": {"schema": True, "identifier": True},
+            "config": {"freshness": freshness},
+            "tables": [entries[name] for name in names],
+        }
+        for schema, names in groupby(sorted(entries), lambda name: name.schema)
+    ]
+    document = {"version": 2, "sources": sources}
+    return _HEAD + yaml.dump(document, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=math.inf)
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: object) -> bool:
+        return True
+
+
+def _freshness(max_age: object) -> Yaml:
+    try:
+        age = max_age if isinstance(max_age, timedelta) else duration(str(max_age))
+    except ValueError as problem:
+        raise UsageError(f"--max-age takes {problem}, not {max_age!r}.", "bad_option") from None
+
+    def threshold(span: timedelta) -> Yaml:
+        minutes = max(math.ceil(span.total_seconds() / 60), 1)  # dbt has no smaller unit
+        return {"count": minutes, "period": "minute"} if minutes % 60 else {"count": minutes // 60, "period": "hour"}
+
+    return {"warn_after": threshold(age / 2), "error_after": threshold(age)}
+
+
+def _entries(runner: Runner, states: Sequence[State]) -> dict[TableName, Yaml]:
+    target, entries = runner.link.target(), {}
+    with target.snapshot() as look:
+        for state in states:
+            assert state.details
+            table = look.describe(state.table)
+            if table is None:
+                log.warning("%s is gone from the target, and is left out.", state.table.shown(target.default_schema))
+                continue
+            name = _physical(target, state.table)
+            entries[name] = {
+                "name": _label(name.name),
+                "identifier": _text(name.name),
+                "config": {"loaded_at_query": _last_success(runner, target, state.table)},
+                **_columns_and_tests(table, _checks(look, table, state.details), look.dialect),
+            }
+    return entries
+
+
+def _physical(target: Target, name: TableName) -> TableName:
+    """Where there are no schemas, a schema is the start of the table's name."""
+    flat = TableName(target.default_schema, name.shown(target.default_schema))
+    return flat if target.dialect.table(flat) == target.dialect.table(name) else name
+
+
+def _last_success(runner: Runner, target: Target, table: TableName) -> str:
+    """From the state, since the rows of a table that nobody writes to grow old however often it is loaded."""
+    dialect, state = target.dialect, _physical(target, TableName(state_schema(runner, target), f"{OWN_PREFIX}state"))
+    # The database is left to dbt's profile, unless the schema's name could be taken for it.
+    is_ambiguous = runner.target.is_file and Path(runner.target.address).stem.lower() == state.schema.lower()
+    relation = dialect.table(state) if is_ambiguous else f"{quote(state.schema)}.{quote(state.name)}"
+    return (
+        f"select max(last_success) from {_text(relation)}"
+        f" where table_schema = {_text(dialect.text(table.schema))} and table_name = {_text(dialect.text(table.name))}"
+    )
+
+
+def _checks(look: Snapshot, table: Table, last: Details) -> list[_Check]:
+    key = last.key
+    is_declared = "key" not in last.options  # so it is one that the source enforces
+    required = [
+        name
+        for name in key
+        # Some databases let a declared key hold NULL.
+        if last.index.primary or (is_declared and table.find(name) and not look.exists(table, IsNull(name)))
+    ]
+    history = History(*last.recipe.history) if last.mode == "scd2" else None
+    checks = []
+    if key and (last.mode in ("merge", "scd2") or (last.mode == "replace" and is_declared)):
+        checks.append(_Check("unique", key, len(required) < len(key), history))
+    if history:
+        checks.append(_Check("unique", (history.version_key,)))
+        required += [history.version_key, history.valid_from, history.is_current]
+    return checks + [_Check("not_null", (name,)) for name in required]
+
+
+def _columns_and_tests(table: Table, checks: Sequence[_Check], dialect: Dialect) -> Yaml:
+    columns: dict[str, Yaml] = {}
+    for column in table.columns:
+        columns[column.name] = {"name": _text(column.name), "quote": True}
+        if column.native:
+            columns[column.name]["data_type"] = _text(column.native)
+        if column.name in _MEANINGS:
+            columns[column.name]["description"] = _MEANINGS[column.name]
+    of_table = []
+    for check in checks:
+        name, history = check.columns[0], check.history
+        is_joined = check.nulls_match or len(check.columns) > 1
+        value = _joined(check.columns, dialect) if is_joined else quote(name)
+        settings: Yaml = {}
+        if history:
+            current = f"{quote(history.is_current)} or {quote(history.valid_to)} is null"
+            if _is_plain(history.is_current + history.valid_to):
+                settings["config"] = {"where": current}
+            else:  # dbt reads `where` as Jinja twice, and no escaping suits both readings
+                value = f"case when {current} then {value} end"
+        # dbt quotes a column's name without escaping it, but leaves `column_name` exactly as it is.
+        if value == quote(name) and _is_plain(name) and name in columns:
+            columns[name].setdefault("data_tests", []).append({check.test: settings} if settings else check.test)
+        else:
+            title = "_".join([check.test, *map(_label, (table.name.schema, table.name.name, *check.columns))])
+            title = title if len(title.encode()) < 64 else _marked(title.encode()[:54].decode(errors="ignore"), title)
+            of_table.append({check.test: {"name": title, "column_name": value, **settings}})
+    return ({"data_tests": of_table} if of_table else {}) | {"columns": list(columns.values())}
+
+
+def _joined(names: Sequence[str], dialect: Dialect) -> str:
+    """One value, never NULL, for each key. The lengths keep ('a', 'bc') apart from ('ab', 'c')."""
+    parts = (f"cast({quote(name)} as {dialect.text_type})" for name in names)
+    return "(" + " || ".join(f"coalesce(length({part}) || ':' || {part}, '-')" for part in parts) + ")"
+
+
+def _is_plain(name: str) -> bool:
+    return bool(re.fullmatch(r"\w+", name))
+
+
+def _label(name: str) -> str:
+    """What models call it. It depends on no other name, so a new table can never take over an old one's."""
+    return name if _is_plain(name) else _marked(re.sub(r"\W+", "_", name).strip("_"), name)
+
+
+def _marked(stem: str, name: str) -> str:
+    return f"{stem}_{crc32(name.encode()):08x}"
+
+
+def _text(value: str) -> str:
+    """A template that gives `value`."""
+    is_inert = value.isprintable() and not re.search(r"[{}]", value)
+    return value if is_inert else f"{{{{ {json.dumps(value, ensure_ascii=False)} }}}}"
