@@ -1,0 +1,245 @@
+"""Checks for your own pipeline's tests. Each takes the arguments of `tidegate.sync`, and begins with that sync.
+
+    assert_equals_full_load(source, target, config="tidegate.yaml")
+
+They raise `AssertionError` with the rows that differ, under any test runner. They load the target and hold its rows
+in memory, so they are for test databases.
+"""
+
+from __future__ import annotations
+
+import tempfile
+import uuid
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+import tidegate
+from tidegate import _Address, _Source, _Tables, engine, quarantine
+from tidegate.call import Call
+from tidegate.commands.finding import entries_of, find_tables
+from tidegate.commands.loading import Request, load_group, read_states, state_schema
+from tidegate.comparing.canon import canonical
+from tidegate.dialect import quote
+from tidegate.filters import EVERYTHING, IsNull
+from tidegate.layout import DELETED_AT, LOAD_ID, LOADED_AT
+from tidegate.options import History
+from tidegate.pipeline import Pipeline, read_call
+from tidegate.progress import Progress
+from tidegate.results import Result, TableLoad
+from tidegate.runner import Runner
+from tidegate.schema import Column, TableName
+from tidegate.state import Details, State, StateWriter
+
+__all__ = ["assert_equals_full_load", "assert_replay_changes_nothing"]
+
+_SHOWN_ROWS, _SHOWN_CHARACTERS = 10, 80
+_Row = tuple[str | None, ...]
+
+
+def assert_replay_changes_nothing(
+    source: _Source = None, target: _Address = None, tables: _Tables = None, **options: Any
+) -> Result[TableLoad]:
+    """Sync; then neither another sync, nor one that reads everything again, may change a row, version or stamp.
+
+    Returns the result of the first sync.
+    """
+    __tracebackhide__ = True
+    call, pipeline, result, states = _sync(Call(source, target, tables, options))
+    again = {name: value for name, value in call.options.items() if name not in ("full_refresh", "adopt")}
+    with _opened(pipeline) as runner:
+        before = [_all_rows(runner, state) for state in states]
+    for rewound, replay in (((), "A second sync"), (states, "Reading the source again from the start")):
+        _rewind(pipeline, rewound)
+        tidegate.sync(call.source, call.target, call.tables, **again)
+        with _opened(pipeline) as runner:
+            reports = [
+                _report(_shown(runner, state), old, _all_rows(runner, state), ("before", "after"))
+                for state, old in zip(states, before, strict=True)
+            ]
+        _require_none(f"{replay} changed the target.", reports)
+    return result
+
+
+def assert_equals_full_load(
+    source: _Source = None, target: _Address = None, tables: _Tables = None, **options: Any
+) -> Result[TableLoad]:
+    """Sync; then the target's live rows must be those that a first load into an empty target gives.
+
+    Returns the result of the sync.
+    """
+    __tracebackhide__ = True
+    _, pipeline, result, states = _sync(Call(source, target, tables, options))
+    with _scratch(pipeline) as scratch:
+        found = find_tables(scratch, pipeline, entries_of(pipeline), consumes=False)
+        requests = {one.request.into: one.request for one in found}
+        full_loads = [_load_fully(scratch, requests[state.table], state) for state in states]
+    with _opened(pipeline) as runner:
+        reports = [
+            _report(_shown(runner, state), _live_rows(runner, state), full, ("target", "full load"), _keeps(state))
+            for state, full in zip(states, full_loads, strict=True)
+        ]
+    _require_none("The target differs from a full load.", reports)
+    return result
+
+
+def _sync(call: Call) -> tuple[Call, Pipeline, Result[TableLoad], list[State]]:
+    """The call in a form that can be repeated, and the states of the tables that it loaded."""
+    tables = call.tables if call.tables is None or isinstance(call.tables, str) else list(call.tables)
+    call = call._replace(tables=tables, options={**call.options, "follow": False, "every": None})
+    result = tidegate.sync(call.source, call.target, call.tables, **call.options)
+    pipeline, names, states = read_call("sync", call), {table.table for table in result.tables}, []
+    if pipeline.target.exists:
+        with _opened(pipeline) as runner:
+            states = [one for one in read_states(runner, runner.link.target()) if _shown(runner, one) in names]
+    if not (states := [state for state in states if state.details]):
+        raise AssertionError("The source gave no table, so there is nothing to check.")
+    return call, pipeline, result, states
+
+
+def _opened(pipeline: Pipeline) -> Runner:
+    return Runner(pipeline.target, pipeline.target, "write", pipeline.run)
+
+
+def _shown(runner: Runner, state: State) -> str:
+    return state.table.shown(runner.link.target.default_schema)
+
+
+def _last(state: State) -> Details:
+    assert state.details
+    return state.details
+
+
+def _keeps(state: State) -> bool:
+    """Whether the user asked to keep rows that the source lost. Keeping them by default is worth a failure."""
+    stated = _last(state).options
+    return stated.get("deletes") == "ignore" or stated.get("mode") == "append"
+
+
+def _rewind(pipeline: Pipeline, states: Sequence[State]) -> None:
+    with _opened(pipeline) as runner, runner.link.target().transaction() as transaction:
+        store = StateWriter(transaction, state_schema(runner, runner.link.target()))
+        for table in (state.table for state in states):
+            transaction.lock(table)
+            for state in store.read(table):
+                store.move(state, {}, None)
+
+
+@contextmanager
+def _scratch(pipeline: Pipeline) -> Iterator[Runner]:
+    """An empty place in a database of the target's kind, so that types and their text are the same."""
+    schema = f"tidegate_scratch_{uuid.uuid4().hex[:12]}"
+    with tempfile.TemporaryDirectory(prefix="tidegate-") as folder:
+        place = pipeline.target
+        place = replace(place, address=str(Path(folder, "scratch"))) if place.is_file else place
+        with Runner(pipeline.source, place, "write", replace(pipeline.run, state_schema=schema)) as runner:
+            try:
+                with runner.link.target().transaction() as transaction:
+                    transaction.ensure_schema(schema)
+                    StateWriter(transaction, schema).create()
+                    quarantine.create(transaction, schema)
+                yield runner
+            finally:
+                if not place.is_file:
+                    _drop(runner, schema)
+
+
+def _drop(runner: Runner, schema: str) -> None:
+    runner.link.renew()
+    target = runner.link.target()
+    names = [table.name for table in target.tables() if table.name.schema == schema]
+    with target.transaction() as transaction:
+        for name in names:
+            transaction.execute(f"DROP TABLE {target.dialect.table(name)}")
+        transaction.execute(f"DROP SCHEMA IF EXISTS {quote(schema)}")
+
+
+def _load_fully(scratch: Runner, request: Request, state: State) -> _Rows:
+    options = replace(request.options, full_refresh=False, adopt=False)
+    if not (options.cursor or scratch.source.is_fetched):  # other trackers would leave a slot, reader or flag behind
+        options = replace(options, track="full", flag=None)
+    into = TableName(state_schema(scratch, scratch.link.target()), f"t_{uuid.uuid4().hex}")
+    # Only the command `sync` tells a source what was loaded.
+    request = replace(request, into=into, options=options, task=partial(engine.Task, command="test"))
+    ((_, error),) = load_group(scratch, scratch.link, [request], [], Progress())
+    if error:
+        raise AssertionError(f"{state.table.name}: a full load fails. {error}") from error
+    return _live_rows(scratch, next(one for one in read_states(scratch, scratch.link.target()) if one.table == into))
+
+
+@dataclass(frozen=True)
+class _Rows:
+    columns: dict[str, Column]
+    key: tuple[str, ...]
+    batches: list[pa.RecordBatch]
+
+    def counted(self, names: Sequence[str], other: _Rows) -> Counter[_Row]:
+        """Spelled as those of `other` are, where a column is wider on one side."""
+        rows: Counter[_Row] = Counter()
+        for batch in self.batches:
+            own = dict(zip(self.columns, batch.columns, strict=True))
+            values = (canonical(own[name], self.columns[name].type, other.columns[name].type) for name in names)
+            rows.update(zip(*(column.to_pylist() for column in values), strict=True))
+        return rows
+
+
+def _all_rows(runner: Runner, state: State) -> _Rows:
+    restamped = (LOAD_ID, LOADED_AT) if _last(state).mode == "replace" else ()
+    with runner.link.target().snapshot() as look:
+        table = look.existing(state.table)
+        columns = {column.name: column for column in table.columns if column.name not in restamped}
+        return _Rows(columns, _last(state).key, list(look.scan(table, [*columns.values()], EVERYTHING).batches()))
+
+
+def _live_rows(runner: Runner, state: State) -> _Rows:
+    """The loaded columns of the rows that are neither old versions nor marked as deleted."""
+    last = _last(state)
+    with runner.link.target().snapshot() as look:
+        table = look.existing(state.table)
+        columns = {column.name: table.column(column.name) for column in last.columns}
+        end = History(*last.recipe.history).valid_to if last.mode == "scd2" else DELETED_AT
+        live = IsNull(end) if table.find(end) and end not in columns else EVERYTHING
+        return _Rows(columns, last.key, list(look.scan(table, [*columns.values()], live).batches()))
+
+
+def _report(table: str, left: _Rows, right: _Rows, titles: tuple[str, str], left_keeps: bool = False) -> list[str]:
+    """Lines that show the rows which only one side has, with those of a key together. None if there are none."""
+    names = [name for name in left.columns if name in right.columns]
+    places = [names.index(name) for name in left.key if name in names]
+    ours, theirs = left.counted(names, right), right.counted(names, left)
+    only_left, only_right = ours - theirs, theirs - ours
+
+    def key(row: _Row) -> list[tuple[int, str]]:
+        return [(len(row[place] or ""), row[place] or "") for place in places]  # so that 9 comes before 10
+
+    if left_keeps:  # then its own rows serve only to show what it has in the place of a missing one
+        missed = {tuple(key(row)) for row in only_right}
+        only_left = Counter({row: n for row, n in only_left.items() if places and tuple(key(row)) in missed})
+    rows = [
+        (row, title) for only, title in zip((only_left, only_right), titles, strict=True) for row in only.elements()
+    ]
+    if not rows:
+        return []
+    lines = [f'{table}: {only_left.total()} only in "{titles[0]}", {only_right.total()} only in "{titles[1]}"']
+    for row, title in sorted(rows, key=lambda one: key(one[0]))[:_SHOWN_ROWS]:
+        values = ", ".join(f"{name}={_spelled(value)}" for name, value in zip(names, row, strict=True))
+        lines.append(f"  {title:<{max(map(len, titles))}}  {values}")
+    return lines + [f"  and {len(rows) - _SHOWN_ROWS} more"] * (len(rows) > _SHOWN_ROWS)
+
+
+def _spelled(value: str | None) -> str:
+    if value is None:
+        return "NULL"
+    return repr(value[:_SHOWN_CHARACTERS]) + "..." * (len(value) > _SHOWN_CHARACTERS)
+
+
+def _require_none(headline: str, reports: Sequence[list[str]]) -> None:
+    __tracebackhide__ = True
+    if any(reports):
+        raise AssertionError("\n".join([headline, *(line for report in reports for line in report)]))
