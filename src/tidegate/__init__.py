@@ -11,8 +11,9 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
+from tidegate import events as _events
 from tidegate.call import Call as _Call
 from tidegate.errors import BusyError, Error, LoadError, UsageError
 from tidegate.progress import Progress as _Progress
@@ -21,7 +22,9 @@ from tidegate.results import (
     Finding,
     Notice,
     Result,
+    Run,
     SchemaChange,
+    Status,
     TableExamination,
     TableLoad,
     TablePlan,
@@ -39,7 +42,9 @@ __all__ = [
     "LoadError",
     "Notice",
     "Result",
+    "Run",
     "SchemaChange",
+    "Status",
     "TableExamination",
     "TableLoad",
     "TablePlan",
@@ -48,9 +53,11 @@ __all__ = [
     "TableVerification",
     "UsageError",
     "backfill",
+    "dbt_sources",
     "doctor",
     "plan",
     "prepare",
+    "report",
     "reset",
     "status",
     "sync",
@@ -62,13 +69,39 @@ logging.getLogger(__name__).addHandler(logging.NullHandler())
 _Address = str | os.PathLike[str] | None  # None: from the pipeline file
 _Source = _Address | Callable[..., Any]
 _Tables = str | Iterable[str] | None
+_R = TypeVar("_R", bound=Result[Any])
 
 
-def _logged(result: Result[TableLoad]) -> Result[TableLoad]:
-    for table in result.tables:
-        for warning in table.warnings:
-            logging.getLogger(__name__).warning("%s: %s", table.table, warning.message)
+class _Rounds(_Progress):
+    has_logged = False
+
+    def round(self, result: Result[TableLoad]) -> None:
+        self.has_logged = True
+        _events.tables(result)
+        _events.ended("round_finished", "sync", result)
+
+
+def _run(command: Callable[[_Call, _Progress], _R], call: _Call) -> _R:
+    progress = _Rounds()
+
+    def log(result: Result[Any]) -> None:
+        if not progress.has_logged:
+            _events.tables(result)
+        _events.ended("finished", command.__name__, result)
+
+    try:
+        result = command(call, progress)
+    except Error as error:
+        log(error.result)
+        raise
+    log(result)
     return result
+
+
+def _written(command: Callable[[_Call], str], call: _Call) -> str:
+    from tidegate.documents import produce
+
+    return produce(command, call)
 
 
 def sync(source: _Source = None, target: _Address = None, tables: _Tables = None, **options: Any) -> Result[TableLoad]:
@@ -78,14 +111,14 @@ def sync(source: _Source = None, target: _Address = None, tables: _Tables = None
     """
     from tidegate.commands.sync import sync
 
-    return _logged(sync(_Call(source, target, tables, options), _Progress()))
+    return _run(sync, _Call(source, target, tables, options))
 
 
 def plan(source: _Source = None, target: _Address = None, tables: _Tables = None, **options: Any) -> Result[TablePlan]:
     """Say what `sync` would do with these options, and why. Writes nothing."""
     from tidegate.commands.plan import plan
 
-    return plan(_Call(source, target, tables, options), _Progress())
+    return _run(plan, _Call(source, target, tables, options))
 
 
 def verify(
@@ -94,7 +127,7 @@ def verify(
     """Compare loaded tables with their source; `repair=True` mends them. Drift is a status, not an exception."""
     from tidegate.commands.verify import verify
 
-    return verify(_Call(source, target, tables, options), _Progress())
+    return _run(verify, _Call(source, target, tables, options))
 
 
 def backfill(
@@ -103,32 +136,46 @@ def backfill(
     """Load the range from `from_` up to `to` again, of the cursor or of the column `by`."""
     from tidegate.commands.backfill import backfill
 
-    return _logged(backfill(_Call(source, target, tables, options), _Progress()))
+    return _run(backfill, _Call(source, target, tables, options))
 
 
-def status(target: _Address = None, tables: _Tables = None, **options: Any) -> Result[TableStatus]:
-    """Each table's watermark, last success and last failure."""
+def status(target: _Address = None, tables: _Tables = None, **options: Any) -> Status:
+    """Each table's watermark, last success and last failure. A failed or stale table is a status, not an exception."""
     from tidegate.commands.status import status
 
-    return status(_Call(None, target, tables, options), _Progress())
+    return _run(status, _Call(None, target, tables, options))
+
+
+def report(target: _Address = None, tables: _Tables = None, **options: Any) -> str:
+    """One self-contained HTML page on the target's tables and their runs. `output` names a file to write it to."""
+    from tidegate.commands.report import report
+
+    return _written(report, _Call(None, target, tables, options))
+
+
+def dbt_sources(target: _Address = None, tables: _Tables = None, **options: Any) -> str:
+    """A dbt `sources.yml` for the loaded tables. `output` names a file to write it to."""
+    from tidegate.commands.dbt_sources import dbt_sources
+
+    return _written(dbt_sources, _Call(None, target, tables, options))
 
 
 def reset(target: _Address = None, tables: _Tables = None, **options: Any) -> Result[TableStatus]:
     """Set the watermark `to` a value, clear it, or `forget` the table. Touches no data."""
     from tidegate.commands.status import reset
 
-    return reset(_Call(None, target, tables, options), _Progress())
+    return _run(reset, _Call(None, target, tables, options))
 
 
 def prepare(source: _Address = None, tables: _Tables = None, **options: Any) -> Result[TablePreparation]:
     """The SQL that readies the source for a tracker, or with `undo=True` removes it. Only `apply=True` runs it."""
     from tidegate.commands.prepare import prepare
 
-    return prepare(_Call(source, None, tables, options), _Progress())
+    return _run(prepare, _Call(source, None, tables, options))
 
 
 def doctor(source: _Address = None, target: _Address = None, tables: _Tables = None, **options: Any) -> Examination:
     """Find what could lose rows or slow a load. A risk is a status, not an exception. Writes nothing."""
     from tidegate.commands.doctor import doctor
 
-    return doctor(_Call(source, target, tables, options), _Progress())
+    return _run(doctor, _Call(source, target, tables, options))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import Field, dataclass, field, fields
@@ -12,6 +13,8 @@ from typing import Any, NamedTuple, Self
 
 from tidegate.errors import UsageError, did_you_mean
 from tidegate.transforms import name_of
+
+USUAL_HISTORY = 20
 
 _FOR_ONE_RUN = ("full_refresh", "adopt")
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
@@ -52,6 +55,10 @@ def _text(value: object) -> str:
     if "\0" in str(value):
         raise ValueError("text without NUL characters")
     return str(value)
+
+
+def _path(value: object) -> str:
+    return _text(os.fspath(value) if isinstance(value, os.PathLike) else value)
 
 
 def _names(value: object) -> tuple[str, ...]:
@@ -133,6 +140,10 @@ def _whole(lowest: int, highest: int) -> Callable[[object], int]:
         return int(str(value))
 
     return parse
+
+
+def _runs(value: object) -> int | None:
+    return (USUAL_HISTORY if value else None) if isinstance(value, bool) else _whole(1, 1_000_000)(value)
 
 
 def _checked(check: Callable[[str], object], unless: str = "") -> Callable[[object], str]:
@@ -325,6 +336,22 @@ class PrepareOptions(_Options):
     undo: bool = _flag("Remove what prepare added, and nothing else.")
 
 
+@dataclass(frozen=True)
+class StatusOptions(_Options):
+    max_age: str | None = _option(
+        _checked(duration), "SPAN", "A table with no successful sync within this time, such as 2h, is stale."
+    )
+    history: int | None = _option(
+        _runs, "N", f"Add each table's last N runs ({USUAL_HISTORY} if N is left out), failures and checks included."
+    )
+    prometheus: bool = _flag("Print metrics in Prometheus's text format, in place of the table.")
+
+
+@dataclass(frozen=True)
+class OutputOptions(_Options):
+    output: str | None = _option(_path, "FILE", "The file to write, which is replaced in one step; - is stdout.")
+
+
 def _some(*names: str) -> dict[str, Field[Any]]:
     return {name: _SYNC[name] for name in names}
 
@@ -339,14 +366,16 @@ _OVERRIDES |= _some("transform")
 
 FILE_DEFAULTS = tuple(name for name in TableOptions.definitions() if name not in _FOR_ONE_RUN)
 FILE_ENTRY = ("table", *FILE_DEFAULTS)
-FILE_TOP = ("source", "target", "defaults", "tables", "pipeline", *RunOptions.definitions())
+FILE_TOP = ("source", "target", "defaults", "tables", "pipeline", "max_age", *RunOptions.definitions())
 
 ACCEPTED = {
     "sync": _SYNC,
     "plan": _SYNC,
     "verify": VerifyOptions.definitions() | _OVERRIDES | _STATE,
     "backfill": BackfillOptions.definitions() | _OVERRIDES | _STATE,
-    "status": _STATE,
+    "status": StatusOptions.definitions() | OutputOptions.definitions() | _STATE,
+    "report": OutputOptions.definitions() | {"max_age": StatusOptions.definitions()["max_age"]} | _STATE,
+    "dbt-sources": OutputOptions.definitions() | {"max_age": StatusOptions.definitions()["max_age"]} | _STATE,
     "reset": ResetOptions.definitions() | _STATE,
     "prepare": _some("track", "cursor", "key") | PrepareOptions.definitions() | _some("retries", "timeout"),
     "doctor": _SYNC,

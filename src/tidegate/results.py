@@ -72,12 +72,35 @@ class TablePlan(TableOutcome):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Run:
+    """One recorded run of one table."""
+
+    command: str  # sync, backfill, repair or verify
+    started_at: str
+    seconds: float
+    status: str
+    load: str | None = None
+    read: int = 0
+    inserted: int = 0
+    updated: int = 0
+    deleted: int = 0
+    watermark: str | None = None
+    error: str | None = None
+    error_code: str | None = None
+    warnings: list[Notice] = field(default_factory=list)
+    schema_changes: list[SchemaChange] = field(default_factory=list)
+    verify: TableVerification | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class TableStatus(TableOutcome):
     pipeline: str = ""
     watermark: str | None = None
     last_success: str | None = None
     last_failure: str | None = None
     lag_seconds: float | None = None  # the copy has all that the source had committed this long ago
+    stale: bool | None = None  # None without `max_age`
+    history: list[Run] | None = None  # the newest first; None without `history`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,6 +142,13 @@ class Result(Generic[T]):
         """The object that `--json` prints."""
         tables = [asdict(table) for table in self.tables]
         return {"status": self.status, "error": self.error, "error_code": self.error_code, "tables": tables}
+
+
+@dataclass(frozen=True)
+class Status(Result[TableStatus]):
+    """The outcome of `status`, whose `status` can also be `stale`."""
+
+    prometheus: str | None = None  # the metrics, if they were asked for
 
 
 @dataclass(frozen=True)

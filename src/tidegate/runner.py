@@ -12,12 +12,11 @@ from typing import Self, TypeVar
 
 from tidegate.backends import Access, Endpoint
 from tidegate.errors import Blocked, BusyError, Error, FileHeld, LoadError, Remedied, Transient, Unreachable
+from tidegate.events import emit
 from tidegate.options import RunOptions
 from tidegate.readers import Feeds, Reader
 from tidegate.source import Identity
 from tidegate.target import Target
-
-log = logging.getLogger("tidegate")
 
 _MOST_REMEDIES = 6
 
@@ -139,8 +138,9 @@ class Runner:
                     self._give_up(link, error)
                     raise
                 pause = min(0.5 * 2**failures, 30) * random.uniform(0.8, 1.2)
-                log.warning("%s Trying again in %.1f s.", str(error).split(". ")[0].rstrip(".") + ".", pause)
                 failures += 1
+                message = f"{str(error).split('. ')[0].rstrip('.')}. Trying again in {pause:.1f} s."
+                emit(logging.WARNING, "retrying", message, code=error.code, attempt=failures, pause=round(pause, 1))
                 for feed in self.feeds.all():
                     feed.pause()
                 self._stop.wait(pause)

@@ -130,6 +130,11 @@ class State:
     # Not stored. `position`, where that was taken away so that a source which is asked in advance gives all it has.
     set_aside: Position | None = field(default=None, repr=False)
 
+    @property
+    def whose(self) -> dict[str, Any]:
+        """The columns that name it in the state tables."""
+        return {"pipeline": self.pipeline, "table_schema": self.table.schema, "table_name": self.table.name}
+
     def asking_for_all(self) -> State:
         return replace(self, position=None, set_aside=self.position or self.set_aside)
 
@@ -157,11 +162,7 @@ class StateStore:
 
     def read(self, table: TableName | None = None) -> list[State]:
         """The state of every pipeline, for one table or for all."""
-        dialect = self._dialect
-        times = ", ".join(
-            f"CAST({dialect.render(name, dialect.column(name, INSTANT))} AS {dialect.text_type})"
-            for name in ("last_success", "last_failure")
-        )
+        times = ", ".join(map(self._time, ("last_success", "last_failure")))
         plain = ("version", "runs", "watermark", "status", "error", "error_code")
         where = self._equal({"table_schema": table.schema, "table_name": table.name}) if table else "1 = 1"
         rows = self._session.query(
@@ -180,6 +181,10 @@ class StateStore:
             )
             for row in rows
         ]
+
+    def _time(self, name: str) -> str:
+        dialect = self._dialect
+        return f"CAST({dialect.render(name, dialect.column(name, INSTANT))} AS {dialect.text_type})"
 
     def _equal(self, values: Mapping[str, Value | str | None], joint: str = " AND ") -> str:
         return joint.join(f"{quote(name)} = {self._literal(value)}" for name, value in values.items())
@@ -225,17 +230,17 @@ class StateWriter(StateStore):
     def forget(self, state: State) -> None:
         self._restore_runs()
         for table in (self._state, self._runs):
-            self._session.execute(f"DELETE FROM {table} WHERE {self._equal(_whose(state))}")
+            self._session.execute(f"DELETE FROM {table} WHERE {self._equal(state.whose)}")
 
     def _write(self, state: State, values: Mapping[str, Value | str | None]) -> bool:
-        whose = self._equal(_whose(state))
+        whose = self._equal(state.whose)
         changes = f"{self._equal(values, ', ')}, runs = runs + 1, format_version = {FORMAT}"
         # Even a first load may find a row: another run's failure makes one, and leaves the version at 0.
         if self._session.execute(f"UPDATE {self._state} SET {changes} WHERE {whose} AND version = {state.version}"):
             return True
         if state.runs:
             return False
-        row = {**_whose(state), "version": 0, "runs": 1, "format_version": FORMAT, **values}
+        row = {**state.whose, "version": 0, "runs": 1, "format_version": FORMAT, **values}
         unless_there = f"FROM (SELECT 1) AS one WHERE NOT EXISTS (SELECT 1 FROM {self._state} WHERE {whose})"
         return bool(self._insert(self._state, row, unless_there))
 
@@ -250,7 +255,7 @@ class StateWriter(StateStore):
 
     def _record(self, state: State, load: TableLoad, command: str) -> None:
         self._restore_runs()
-        whose = self._equal(_whose(state))
+        whose = f"{self._equal(state.whose)} AND run > 0"  # the rest are comparisons: see `runs`
         number = self._session.query(f"SELECT coalesce(max(run), 0) + 1 FROM {self._runs} WHERE {whose}")[0][0]
         report = asdict(load)
         if load.verify:
@@ -258,10 +263,6 @@ class StateWriter(StateStore):
         row = {name: report.pop(name) for name in ("status", "inserted", "updated", "deleted", "watermark", "error")}
         row |= {"run": number, "command": command, "rows_read": report.pop("read"), "report": json.dumps(report)}
         row |= {"started_at": datetime.now(UTC) - timedelta(seconds=load.seconds)}
-        self._insert(self._runs, _whose(state) | row | {"milliseconds": round(load.seconds * 1000)})
+        self._insert(self._runs, state.whose | row | {"milliseconds": round(load.seconds * 1000)})
         if number > RUNS_KEPT:
             self._session.execute(f"DELETE FROM {self._runs} WHERE {whose} AND run <= {number - RUNS_KEPT}")
-
-
-def _whose(state: State) -> dict[str, Any]:
-    return {"pipeline": state.pipeline, "table_schema": state.table.schema, "table_name": state.table.name}

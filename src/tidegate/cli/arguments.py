@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import argparse
+import re
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from tidegate import __version__
 from tidegate.errors import UsageError, did_you_mean
 from tidegate.options import ACCEPTED, flag_of
+
+REPORT_FILE = "tidegate-report.html"
 
 _ADDRESSES = {
     "source": "postgresql://user@host/database, mysql://..., a DuckDB or SQLite file, kafka://host:port, or a file,"
     " folder or glob of CSV, JSON Lines or Parquet, local or s3://",
     "target": "a PostgreSQL or MySQL URL, or a DuckDB or SQLite file; sync creates a missing file",
 }
+_ANYWHERE = ("--json", "--debug", "--verbose", "-v", "--log-format")  # even before the command
 _EXIT_CODES = """exit codes:
-  0 done    1 failed, and unchanged    2 wrong usage    3 drift, risk, or a failed table    75 busy: try again"""
+  0 done    1 failed, and unchanged    2 wrong usage    3 drift, risk, failed or stale table    75 busy: try again"""
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,21 @@ COMMANDS = {
         ("source", "target"),
         ("$SRC $DWH -t orders --from 2026-03-01 --to 2026-04-01", "$SRC $DWH -t orders --by id --from 100 --to 200"),
     ),
-    "status": Command("Show each table's watermark, last success and last failure.", ("target",), ("$DWH --json",)),
+    "status": Command(
+        "Show each table's watermark, last success and last failure.",
+        ("target",),
+        ("$DWH --max-age 2h", "$DWH -t orders --history 50", "$DWH --prometheus"),
+    ),
+    "report": Command(
+        f"Write one HTML page on the tables' freshness, runs and failures ({REPORT_FILE}).",
+        ("target",),
+        ("$DWH", "$DWH --max-age 2h -o loads.html"),
+    ),
+    "dbt-sources": Command(
+        "Print a dbt sources.yml for the loaded tables, with keys as tests, and freshness.",
+        ("target",),
+        ("$DWH -o models/sources.yml",),
+    ),
     "reset": Command(
         "Set or clear a table's watermark. Touches no data.",
         ("target",),
@@ -122,8 +140,12 @@ def _add_command(commands: argparse._SubParsersAction[_Parser], name: str, comma
             else:
                 default = f" Default: {definition.default}." if definition.default else ""
                 action = "append" if "=" in metavar else "store"
-                parser.add_argument(flag_of(option), dest=option, action=action, metavar=metavar, help=help + default)
+                flags = ["-o"] * (option == "output") + [flag_of(option)]
+                bare: dict[str, Any] = {"nargs": "?", "const": True} if option == "history" else {}
+                parser.add_argument(*flags, dest=option, action=action, metavar=metavar, help=help + default, **bare)
         parser.add_argument("--json", action="store_true", help="Print one JSON object, and nothing else, on stdout.")
+    help = "With json, stderr has one JSON object a line, and nothing else. Default: text."
+    parser.add_argument("--log-format", choices=("text", "json"), metavar="text|json", help=help)
     parser.add_argument("-v", "--verbose", action="store_true", help="Print each step and its SQL on stderr.")
     parser.add_argument("--debug", action="store_true", help="Show a traceback when something fails.")
 
@@ -149,18 +171,22 @@ def parser(only: str | None = None) -> argparse.ArgumentParser:
 
 def parse(words: list[str]) -> argparse.Namespace:
     leading = 0
-    while words[leading:] and words[leading] in ("--json", "--debug", "--verbose", "-v"):
-        leading += 1
+    while words[leading:] and words[leading].partition("=")[0] in _ANYWHERE:
+        leading += 2 if words[leading] == "--log-format" else 1
     words = words[leading:] + words[:leading]
     if words and not words[0].startswith("-") and words[0] not in COMMANDS:
         raise UsageError(f'There is no command "{words[0]}".{did_you_mean(words[0], COMMANDS)} See tidegate --help.')
     arguments, unknown = parser(words[0] if words and words[0] in COMMANDS else None).parse_known_args(words)
+    if arguments.command == "status" and arguments.target is None and re.search(r"[./]\D", str(arguments.history)):
+        arguments.target, arguments.history = arguments.history, True  # as in: status --history TARGET
     for address in COMMANDS[arguments.command].addresses if arguments.command else ():
         # Before Python 3.12, argparse gives up on an optional positional at the first option.
         if getattr(arguments, address) is None and unknown and not unknown[0].startswith("-"):
             setattr(arguments, address, unknown.pop(0))
+    if getattr(arguments, "prometheus", None) and arguments.json:
+        raise UsageError("--prometheus and --json are two forms of one answer: choose one.", "conflicting_options")
     if unknown:
-        flags = map(flag_of, [*ACCEPTED.get(arguments.command, ()), "table", "config", "json", "verbose", "debug"])
+        flags = [*map(flag_of, ACCEPTED.get(arguments.command, ())), "--table", "--config", *_ANYWHERE]
         hint = (
             did_you_mean(unknown[0].partition("=")[0], flags) if unknown[0].startswith("-") else " Name tables with -t."
         )

@@ -15,12 +15,13 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NoReturn
 
+from tidegate import events
 from tidegate.call import Call
-from tidegate.cli import arguments, output
+from tidegate.cli import arguments, logs, output
 from tidegate.errors import Error, mask
 from tidegate.options import ACCEPTED
 from tidegate.progress import Progress
-from tidegate.results import Result, TableLoad
+from tidegate.results import Result, Status, TableLoad
 
 _INTERRUPTED = "Interrupted. What had not been committed was rolled back; run again to carry on."
 
@@ -28,8 +29,8 @@ _INTERRUPTED = "Interrupted. What had not been committed was rolled back; run ag
 class _Rounds(Progress):
     """Prints each round of `--follow`. A warning is printed only when it is new."""
 
-    def __init__(self, as_json: bool) -> None:
-        self._as_json = as_json
+    def __init__(self, as_json: bool, logs_json: bool) -> None:
+        self._as_json, self._logs_json = as_json, logs_json
         self._said: set[tuple[str, str]] = set()
         self.printed: Result[TableLoad] | None = None
 
@@ -43,7 +44,11 @@ class _Rounds(Progress):
             replace(table, warnings=[one for one in table.warnings if (table.table, one.code) not in self._said])
             for table in result.tables
         ]
-        output.print_problems(replace(result, tables=news))
+        if self._logs_json:
+            events.tables(replace(result, tables=news))
+            events.ended("round_finished", "sync", result)
+        else:
+            output.print_problems(replace(result, tables=news))
         sound = {table.table for table in result.tables if table.status == "ok"}
         self._said = {said for said in self._said if said[0] not in sound}  # so one that comes back is news again
         self._said |= {(table.table, one.code) for table in result.tables for one in table.warnings}
@@ -54,16 +59,37 @@ def execute(given: argparse.Namespace) -> Result[Any] | None:
     name = given.command
     function = getattr(importlib.import_module(f"tidegate.commands.{'status' if name == 'reset' else name}"), name)
     options = {option: getattr(given, option) for option in (*ACCEPTED[name], "config")}
-    rounds = _Rounds(given.json)
+    rounds = _Rounds(given.json, given.log_format == "json")
     progress: Progress = rounds
-    if sys.stderr.isatty() and not given.verbose:
+    if sys.stderr.isatty() and not given.verbose and given.log_format != "json":
         from tidegate.cli.bar import Bars
 
         progress = Bars()
         progress.round = rounds.round  # type: ignore[method-assign]
     call = Call(getattr(given, "source", None), getattr(given, "target", None), given.tables, options)
     result: Result[Any] = function(call, progress)
+    if isinstance(result, Status) and result.prometheus and given.output in (None, "-"):
+        output.print_document(result.prometheus)
     return None if rounds.printed else result
+
+
+def _document(given: argparse.Namespace) -> None:
+    """The commands whose result is a text."""
+    from tidegate.documents import produce
+
+    name = given.command.replace("-", "_")
+    options = {option: getattr(given, option) for option in (*ACCEPTED[given.command], "config")}
+    if given.output is None:
+        options["output"] = arguments.REPORT_FILE if name == "report" else "-"
+    command = getattr(importlib.import_module(f"tidegate.commands.{name}"), name)
+    text = produce(command, Call(None, given.target, given.tables, options))
+    path = None if options["output"] == "-" else options["output"]
+    if given.json:
+        print(json.dumps(Result([]).to_dict() | {"output": path, "text": None if path else text}), flush=True)
+    elif path:
+        print(output.printable(f"Wrote {path}."), flush=True)
+    else:
+        output.print_document(text)
 
 
 def _set_up(given: argparse.Namespace) -> None:
@@ -83,12 +109,6 @@ def _set_up(given: argparse.Namespace) -> None:
         print(json.dumps(json_schema(), indent=2))
 
 
-class _Lines(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        text = " ".join(record.getMessage().split())
-        output.complain(mask(text if len(text) < 4000 else text[:4000] + "..."))
-
-
 def _interrupt(number: int, frame: object) -> NoReturn:
     raise KeyboardInterrupt
 
@@ -96,14 +116,17 @@ def _interrupt(number: int, frame: object) -> NoReturn:
 def _run(words: list[str]) -> tuple[Result[Any] | None, int]:
     try:
         given = arguments.parse(words)
-        logger = logging.getLogger("tidegate")
-        logger.addHandler(_Lines())
-        logger.setLevel(logging.DEBUG if getattr(given, "verbose", False) else logging.WARNING)
+        if getattr(given, "verbose", False):
+            events.log.setLevel(logging.DEBUG)
         if given.command is None:
             arguments.parser().print_help()
             return None, 2
         if given.command not in ACCEPTED:
             _set_up(given)
+            return None, 0
+        events.emit(logging.INFO, "started", f"{given.command}: started", command=given.command)
+        if given.command in ("report", "dbt-sources"):
+            _document(given)
             return None, 0
         result = execute(given)
         return result, 0 if result is None or result.status == "ok" else 3
@@ -118,7 +141,10 @@ def _run(words: list[str]) -> tuple[Result[Any] | None, int]:
         if "--debug" in words:
             import traceback
 
-            print(mask(traceback.format_exc()), file=sys.stderr)
+            if logs.wants_json(words):
+                events.emit(logging.ERROR, "traceback", str(error), traceback=traceback.format_exc())
+            else:
+                print(mask(traceback.format_exc()), file=sys.stderr)
         if isinstance(error, Error):
             return error.result or Result([], "failed", str(error), error.code), error.exit_code
         message = mask(f"Unexpected {type(error).__name__}: {error}. Run with --debug to see where.")
@@ -134,6 +160,7 @@ def main() -> int:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
+    (logs.start_objects if logs.wants_json(words) else logs.start_lines)()
     code = 1
     try:
         result, code = _run(words)
@@ -143,7 +170,11 @@ def main() -> int:
             print(json.dumps(result.to_dict()), flush=True)
         elif result:
             output.print_result(result)
-        if result:
+        if logs.wants_json(words):
+            command = next((word for word in words if word in arguments.COMMANDS), None)
+            events.tables(result or Result([]))
+            events.ended("finished", command, result or Result([]), exit_code=code)
+        elif result:
             output.print_problems(result)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would fail again

@@ -12,6 +12,8 @@ from typing import Any
 from tidegate.results import (
     Examination,
     Result,
+    Run,
+    Status,
     TableLoad,
     TableOutcome,
     TablePlan,
@@ -37,10 +39,17 @@ def complain(text: str) -> None:
     print(printable(text), file=sys.stderr)
 
 
+def print_document(text: str) -> None:
+    """In UTF-8, as its format demands, whatever the locale."""
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    print(text, end="", flush=True)
+
+
 def _cell(name: str, value: object) -> str:
     if isinstance(value, float):
         return f"{value:.1f}"
-    if isinstance(value, str) and name.startswith("last_"):
+    if isinstance(value, str) and name.startswith(("last_", "started_")):
         return value[:19].replace("T", " ") + " UTC"
     return "-" if value is None else f"{value:,}" if isinstance(value, int) else printable(str(value))
 
@@ -70,6 +79,8 @@ def _details(table: TableOutcome) -> list[str]:
         lines += [f"columns that differ: {', '.join(table.columns)}"] if table.columns else []
         lines += [cause.message for cause in table.causes]
         return lines + (["To mend it, run verify --repair."] if table.status == "drift" else [])
+    if isinstance(table, TableStatus) and table.stale:
+        return ["no sync has succeeded within --max-age" if table.last_success else "no sync has ever succeeded"]
     lines = [change.message for change in table.schema_changes] if isinstance(table, TableLoad | TablePlan) else []
     if isinstance(table, TableLoad) and table.load == "full" and table.track != "full":
         lines += [] if str(table.reason).endswith("first load") else [f"read whole ({table.reason})"]
@@ -105,6 +116,8 @@ def _print_findings(result: Examination) -> None:
 def print_result(result: Result[Any]) -> None:
     if isinstance(result, Examination):
         _print_findings(result)
+    elif isinstance(result, Status) and result.prometheus:
+        return
     elif result.tables and isinstance(result.tables[0], TablePreparation):
         _print_script(result.tables)
     elif any(table.status != "failed" or isinstance(table, TableStatus) for table in result.tables):
@@ -115,6 +128,28 @@ def print_result(result: Result[Any]) -> None:
     if checks:
         print()
         _print_tables(checks)
+    for table in result.tables:
+        if isinstance(table, TableStatus) and table.history is not None:
+            _print_history(table)
+
+
+def _print_history(table: TableStatus) -> None:
+    print("\n" + printable(f"{table.table} ({table.pipeline}):"), end=" ")
+    if not table.history:
+        print("no run is recorded.", flush=True)
+        return
+    print("the newest run first")
+    names = ("started_at", "command", "status", "load", "read", "inserted", "updated", "deleted", "seconds")
+    print_table([*names, "notes"], [[*(getattr(run, name) for name in names), _notes(run)] for run in table.history])
+
+
+def _notes(run: Run) -> str:
+    notes = [*filter(None, [run.error]), *(change.message for change in run.schema_changes)]
+    if (check := run.verify) and not check.error:
+        notes += [
+            f"verify {check.status}: {check.missing:,} missing, {check.extra:,} extra, {check.different:,} different"
+        ]
+    return "; ".join([*notes, *(warning.code for warning in run.warnings)])
 
 
 def print_round(result: Result[TableLoad]) -> None:

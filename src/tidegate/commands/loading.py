@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from tidegate import engine
+from tidegate import engine, events
 from tidegate.commands.outcome import Outcome, failed
 from tidegate.errors import BusyError, Error, FetchAll, FileHeld, LoadError, Refusal, UsageError
 from tidegate.flow import Flow
@@ -77,7 +77,7 @@ def load_group(
             results = runner.attempt(link, once)
         except Error as error:
             if isinstance(error, Misfit) and _learn(needs[error._table], error):
-                log.info("Starting again with a wider column: %s", error)
+                events.emit(logging.INFO, "widening", f"Starting again with a wider column: {error}", code=error.code)
                 continue
             if isinstance(error, FetchAll):
                 group = [one.from_start() for one in group]
@@ -92,15 +92,7 @@ def load_group(
                 )
             return outcomes
         for result in results:
-            log.info(
-                "%s: %s; %d read, %d inserted, %d updated, %d deleted",
-                result.table,
-                result.reason,
-                result.read,
-                result.inserted,
-                result.updated,
-                result.deleted,
-            )
+            events.loaded(result)
         return [(result, None) for result in results]
 
 

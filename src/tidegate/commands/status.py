@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import closing
-from datetime import UTC, datetime
+from dataclasses import replace
 
 from tidegate import trackers
 from tidegate.backends import endpoint
@@ -12,43 +12,46 @@ from tidegate.call import Call
 from tidegate.commands.loaded import pick_loaded, pick_states
 from tidegate.commands.loading import read_states, state_schema
 from tidegate.commands.outcome import carrying_a_result
+from tidegate.commands.watching import status_of, status_options, watch
 from tidegate.cursors import given_value, show
+from tidegate.documents import write
 from tidegate.errors import Error, LoadError, UsageError
-from tidegate.options import ResetOptions
+from tidegate.monitoring.metrics import Watched, metrics
+from tidegate.options import OutputOptions, ResetOptions
 from tidegate.pipeline import Pipeline, read_call
 from tidegate.progress import Progress
-from tidegate.results import Notice, Result, TableStatus
+from tidegate.results import Notice, Result, Status, TableStatus
 from tidegate.runner import Runner
+from tidegate.runs import RunReader
 from tidegate.schema import Kind
 from tidegate.state import State, StateWriter
 
 
-def _lag(state: State) -> float | None:
-    read_at = (state.details and state.details.read_at) or state.last_success
-    return round(max((datetime.now(UTC) - datetime.fromisoformat(read_at)).total_seconds(), 0), 3) if read_at else None
-
-
-def _status(state: State, default_schema: str) -> TableStatus:
-    return TableStatus(
-        table=state.table.shown(default_schema),
-        pipeline=state.pipeline,
-        status=state.status,
-        watermark=state.watermark,
-        last_success=state.last_success,
-        last_failure=state.last_failure,
-        error=state.error,
-        error_code=state.error_code,
-        lag_seconds=_lag(state),
-    )
-
-
 @carrying_a_result()
-def status(call: Call, progress: Progress) -> Result[TableStatus]:
+def status(call: Call, progress: Progress) -> Status:
     pipeline = read_call("status", call)
-    with Runner(pipeline.target, pipeline.target, "read", pipeline.run) as runner:
-        states = pick_states(runner, pipeline.wanted, pipeline.name)
-        found = [_status(state, runner.link.target.default_schema) for state in states]
-    return Result(found, "failed" if any(table.status == "failed" for table in found) else "ok")
+    options, path = status_options(pipeline), OutputOptions.parse(pipeline.given).output
+    if path and not options.prometheus:
+        raise UsageError("--output needs --prometheus.", "conflicting_options")
+    if options.history and options.prometheus:
+        raise UsageError("--prometheus has no place for --history: choose one.", "conflicting_options")
+
+    def look(table: TableStatus, state: State, runs: RunReader) -> Watched:
+        if options.prometheus:
+            return Watched(table, runs.last_sync(state), runs.last_verify(state))
+        return Watched(replace(table, history=runs.history(state, options.history)) if options.history else table)
+
+    watched = watch(pipeline, look)
+    tables, text = [one.table for one in watched], metrics(watched) if options.prometheus else None
+    if text:
+        write(path, text)
+    if options.max_age and not tables:
+        message = (
+            "No table has been loaded, so none is fresh. Run sync, or check TARGET, --pipeline and --state-schema."
+        )
+        return Status([], "stale", message, "never_loaded", text)
+    worst = next((word for word in ("failed", "stale") if any(table.status == word for table in tables)), "ok")
+    return Status(tables, worst, prometheus=text)
 
 
 @carrying_a_result()
@@ -83,7 +86,7 @@ def reset(call: Call, progress: Progress) -> Result[TableStatus]:
                 ]
             )
         return Result(
-            [_status(one, default) for one in read_states(runner, database) if (one.pipeline, one.table) in names]
+            [status_of(one, default) for one in read_states(runner, database) if (one.pipeline, one.table) in names]
         )
 
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import logging
+from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
@@ -20,16 +23,18 @@ from tidegate.commands.loaded import (
 from tidegate.commands.loading import Request, load_group, state_schema
 from tidegate.commands.outcome import Outcome, carrying_a_result, conclude, failed
 from tidegate.comparing import compare
-from tidegate.errors import Error, LoadError, Refusal
+from tidegate.errors import BusyError, Error, LoadError, Refusal, UsageError
+from tidegate.events import emit
 from tidegate.filters import EVERYTHING, NOTHING
 from tidegate.job import Job, begin
 from tidegate.options import VerifyOptions
-from tidegate.pipeline import read_call
+from tidegate.pipeline import Pipeline, read_call
 from tidegate.progress import Progress
 from tidegate.results import Result, TableVerification
 from tidegate.runner import Link, Runner
+from tidegate.runs import VerifyWriter
 from tidegate.source import Snapshot, Source
-from tidegate.state import StateStore
+from tidegate.state import State, StateStore
 from tidegate.trackers import Read
 
 
@@ -45,7 +50,29 @@ def verify(call: Call, progress: Progress) -> Result[TableVerification]:
         requests = [repeat_request(runner, state, pipeline) for state in states]
         work = partial(_repair if repairs else _check, runner, progress)
         outcomes = runner.each(requests, work, min(run.jobs, runner.link.target().writers) if repairs else run.jobs)
+    if not runner.interrupted and pipeline.target not in runner.given_up:
+        _record(pipeline, states, outcomes)
     return conclude(outcomes, runner.interrupted)
+
+
+def _record(pipeline: Pipeline, states: Sequence[State], outcomes: Sequence[Outcome[TableVerification]]) -> None:
+    """For `status` and `report`. The comparison stands without it, as for a role that may only read."""
+    found = [
+        (state, report)
+        for state, (report, error) in zip(states, outcomes, strict=True)
+        if not isinstance(error, UsageError | BusyError)
+    ]
+    if not found or not pipeline.target.exists:
+        return
+    try:
+        with closing(pipeline.target.connect("write", pipeline.run)) as target, target.transaction() as transaction:
+            writer = VerifyWriter(transaction, pipeline.run.state_schema or target.default_schema)
+            for state, report in found:
+                writer.record(state, report)
+    except Error as error:
+        emit(
+            logging.INFO, "verify_not_recorded", f"The outcome is not recorded in the target: {error}", code=error.code
+        )
 
 
 def _upcoming(source: Source, job: Job) -> Read:

@@ -97,7 +97,7 @@ def read_call(command: str, call: Call) -> Pipeline:
     given = {"from_" if name == "from" else name: value for name, value in call.options.items() if value is not None}
     config, tables = given.pop("config", None), given.pop("table", None) if call.tables is None else call.tables
     reject_unknown(given, command)
-    needs_source = command not in ("status", "reset")
+    needs_source = command not in ("status", "reset", "report", "dbt-sources")
     file = File()
     if config is not None or (call.source is call.target is None and os.path.isfile(FILE_NAME)):
         from tidegate.pipeline.reader import read_file

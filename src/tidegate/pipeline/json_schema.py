@@ -7,12 +7,13 @@ from typing import Any
 
 from tidegate.options import ACCEPTED, FILE_DEFAULTS, FILE_TOP
 
+_DEFINITIONS = ACCEPTED["sync"] | ACCEPTED["status"]
 _TEXT = {"type": "string"}
 _VARIABLE = {"type": "string", "pattern": r"\$\{"}
 
 
 def _option(name: str) -> dict[str, Any]:
-    about = ACCEPTED["sync"][name].metadata
+    about = _DEFINITIONS[name].metadata
     metavar = about["metavar"]
     forms: list[dict[str, Any]] = [{"type": ["string", "number"]}]
     if not metavar:
@@ -38,6 +39,6 @@ def json_schema() -> dict[str, Any]:
         "defaults": _object(FILE_DEFAULTS, {}),
         "tables": {"anyOf": [{"type": "object", "additionalProperties": entry}, {"type": "array", "items": _TEXT}]},
     }
-    names = [name for name in ACCEPTED["sync"] if name in (*FILE_TOP, *FILE_DEFAULTS)]
+    names = [name for name in _DEFINITIONS if name in (*FILE_TOP, *FILE_DEFAULTS)]
     header = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "tidegate.yaml"}
     return header | _object(FILE_TOP, own) | {"definitions": {name: _option(name) for name in names}}

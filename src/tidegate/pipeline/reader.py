@@ -11,14 +11,14 @@ from pathlib import Path
 import yaml
 
 from tidegate.errors import UsageError, did_you_mean
-from tidegate.options import FILE_DEFAULTS, FILE_ENTRY, FILE_TOP, RunOptions, TableOptions
+from tidegate.options import ACCEPTED, FILE_DEFAULTS, FILE_ENTRY, FILE_TOP, RunOptions, StatusOptions, TableOptions
 from tidegate.pipeline import File, Section
 from tidegate.pipeline.variables import expand
 
 MOST_BYTES = 1 << 20
 _MOST_MERGES = 10
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_DEFINITIONS = TableOptions.definitions() | RunOptions.definitions()
+_DEFINITIONS = ACCEPTED["sync"] | {"max_age": ACCEPTED["status"]["max_age"]}
 
 
 def read_file(path: object, needed: Collection[str]) -> File:
@@ -130,7 +130,11 @@ class _Reader:
                         templates[name] = raw
                     if not _DEFINITIONS[name].metadata["metavar"] and isinstance(value, str):
                         value = _TRUTH.get(value.lower(), value)
-                    TableOptions.parse({name: value}), RunOptions.parse({name: value})
+                    (
+                        TableOptions.parse({name: value}),
+                        RunOptions.parse({name: value}),
+                        StatusOptions.parse({name: value}),
+                    )
                 options[name] = value
         return Section(options, templates)
 

@@ -1,0 +1,55 @@
+"""The log on stderr: lines for people, or with `--log-format json` one object a line."""
+
+from __future__ import annotations
+
+import json
+import logging
+import sys
+from datetime import UTC, datetime
+from itertools import pairwise
+
+from tidegate.cli import output
+from tidegate.errors import mask
+
+_BUILT_IN = {*vars(logging.makeLogRecord({})), "message", "asctime"}
+
+
+def _message(record: logging.LogRecord) -> str:
+    text = mask(" ".join(record.getMessage().split()))  # before the cut, which could hide a password from the mask
+    return text if len(text) < 4000 else text[:4000] + "..."
+
+
+class _Lines(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        output.complain(_message(record))
+
+
+class _Objects(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        line: dict[str, object] = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "event": "sql" if record.name == "tidegate.sql" else "message",
+            "table": None,
+            "message": _message(record),
+        }
+        if record.name == "tidegate":  # what other libraries attach is not masked
+            line |= {name: value for name, value in vars(record).items() if name not in _BUILT_IN}
+        print(json.dumps(line) + "\n", end="", file=sys.stderr, flush=True)  # one write, which no signal can part
+
+
+def wants_json(words: list[str]) -> bool:
+    """Known before the words are parsed, since a mistake in them is logged too."""
+    return "--log-format=json" in words or ("--log-format", "json") in pairwise(words)
+
+
+def start_lines() -> None:
+    logging.getLogger("tidegate").addHandler(_Lines())
+    logging.getLogger("tidegate").setLevel(logging.WARNING)
+
+
+def start_objects() -> None:
+    """At the root, so that no library's warning puts a plain line among them."""
+    logging.getLogger().addHandler(_Objects())
+    logging.getLogger("tidegate").setLevel(logging.INFO)
+    logging.captureWarnings(True)

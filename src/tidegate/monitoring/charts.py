@@ -1,0 +1,72 @@
+"""Bar charts of a table's runs, as inline SVG. Labels are HTML, so they keep their size on any screen."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from statistics import median
+
+from tidegate.monitoring.markup import Markup, tag
+from tidegate.monitoring.wording import counted, moment, span
+from tidegate.results import Run
+
+_MOST_BARS = 100
+_FEWEST_SLOTS = 12  # or one run would be a wall
+_HEIGHT = 100
+_SPIKE = 30  # a bar this many times the usual one, as a first load is, would flatten the rest
+
+
+def rows_chart(runs: Sequence[Run]) -> Markup:
+    series = {
+        "read": [run.read for run in runs],
+        "changed": [run.inserted + run.updated + run.deleted for run in runs],
+    }
+    return _chart("Rows per run", runs, series, lambda rows: counted(rows, "row"))
+
+
+def time_chart(runs: Sequence[Run]) -> Markup:
+    series = {"time": [round(run.seconds * 1000) for run in runs]}
+    return _chart("Time per run", runs, series, lambda milliseconds: span(milliseconds / 1000))
+
+
+def _peaks(values: Sequence[int], width: int) -> list[int]:
+    """The highest of each `width` values, so that no spike or failure is averaged away."""
+    return [max(values[start : start + width]) for start in range(0, len(values), width)]
+
+
+def _bars(kind: str, heights: Sequence[int], slot: int) -> Markup:
+    bars = (f"M{slot * at + 1} {_HEIGHT}v-{one}h{slot - 2}v{one}z" for at, one in enumerate(heights) if one)
+    return tag(f"path.{kind}", d="".join(bars))
+
+
+def _chart(title: str, runs: Sequence[Run], series: dict[str, list[int]], show: Callable[[int], str]) -> Markup:
+    """`runs` has the oldest first."""
+    width, slot = math.ceil(len(runs) / _MOST_BARS), 10
+    peaks = {name: _peaks(values, width) for name, values in series.items()}
+    positive = [value for values in peaks.values() for value in values if value > 0]
+    top = max(positive, default=0)
+    is_log = top > _SPIKE * median(positive or [1])
+    scale = math.log1p if is_log else float
+    failures = _peaks([_HEIGHT * (run.status == "failed") for run in runs], width)
+    paths = [_bars("failed", failures, slot)] + [
+        _bars(name, [max(2, round(_HEIGHT * scale(one) / scale(top))) if one > 0 else 0 for one in values], slot)
+        for name, values in peaks.items()
+    ]
+    keys = [*(series if len(series) > 1 else ()), *["failed"] * any(failures)]
+    notes = [f"up to {show(top)}", *["log scale"] * is_log, *[f"highest of {width} runs a bar"] * (width > 1)]
+    slots = max(len(failures), _FEWEST_SLOTS)
+    first, last = moment(runs[0].started_at), moment(runs[-1].started_at)
+    return tag(
+        "figure",
+        tag("figcaption", tag("b", title), *(tag(f"span.key.{name}", name) for name in keys)),
+        tag("div.axis", ", ".join(notes)),
+        tag(
+            "svg",
+            *paths,
+            viewBox=f"{(len(failures) - slots) * slot} 0 {slots * slot} {_HEIGHT}",  # the newest is at the right edge
+            preserveAspectRatio="none",
+            role="img",
+            aria_label=f"{title}: {counted(len(runs), 'run')}, up to {show(top)}",
+        ),
+        tag("div.axis", tag("span", f"{counted(len(runs), 'run')} since {first}"), tag("span", last)),
+    )

@@ -1,0 +1,101 @@
+"""Reading `_tidegate_runs`, and adding the outcome of `verify` to it.
+
+Loads are numbered up from 1 under the table's lock. Comparisons are numbered down from -1, so they need no lock:
+taking it, or the number that a running load is about to take, would make that load fail.
+"""
+
+from __future__ import annotations
+
+import heapq
+import json
+from dataclasses import asdict
+from datetime import UTC, datetime, timedelta
+from functools import cached_property
+from typing import Any
+
+from tidegate.results import Notice, Run, SchemaChange, TableVerification
+from tidegate.state import State, StateStore, StateWriter
+
+VERIFIES_KEPT = 100  # of each table
+
+
+class RunReader(StateStore):
+    """Each list has the newest run first."""
+
+    def history(self, state: State, most: int) -> list[Run]:
+        loads, checks = self._read(state, "run > 0", most), self._read(state, "run < 0", most)
+        return list(heapq.merge(loads, checks, key=_start, reverse=True))[:most]
+
+    def last_sync(self, state: State) -> Run | None:
+        return next(iter(self._read(state, "command = 'sync'", 1)), None)
+
+    def last_verify(self, state: State) -> Run | None:
+        """By `verify` or by `sync --verify`."""
+        within_loads = self._read(state, """run > 0 AND report LIKE '%"verify": {%'""", 1)
+        return max(self._read(state, "run < 0", 1) + within_loads, key=_start, default=None)
+
+    @cached_property
+    def _is_there(self) -> bool:
+        return self._session.describe(self._names[1]) is not None
+
+    def _read(self, state: State, condition: str, most: int) -> list[Run]:
+        if not self._is_there:
+            return []
+        rows = self._session.query(
+            f"SELECT command, {self._time('started_at')}, milliseconds, status, rows_read, inserted, updated, deleted,"
+            f" watermark, error, report FROM {self._runs} WHERE {self._equal(state.whose)} AND {condition}"
+            f" ORDER BY abs(run) DESC LIMIT {most}"
+        )
+        return [_run(*row) for row in rows]
+
+
+class VerifyWriter(StateWriter):
+    def record(self, state: State, found: TableVerification) -> None:
+        """Leaves the state alone. Makes no table of runs either, which a load may be doing."""
+        if self._session.describe(self._names[1]) is None:
+            return
+        whose = self._equal(state.whose)
+        ((lowest,),) = self._session.query(f"SELECT coalesce(min(run), 0) FROM {self._runs} WHERE {whose} AND run < 0")
+        check = asdict(found)
+        del check["sample"]  # keys are the source's data, and the state holds none
+        row = state.whose | dict.fromkeys(["rows_read", "inserted", "updated", "deleted"], 0)
+        row |= {"run": lowest - 1, "command": "verify", "status": found.status, "error": found.error}
+        row |= {"started_at": datetime.now(UTC) - timedelta(seconds=found.seconds), "watermark": state.watermark}
+        row |= {"milliseconds": round(found.seconds * 1000)}
+        row |= {"report": json.dumps({"error_code": found.error_code, "verify": check})}
+        self._insert(self._runs, row, f"FROM {self._state} WHERE {whose}")  # unless it was forgotten meanwhile
+        if -lowest >= VERIFIES_KEPT:
+            self._session.execute(
+                f"DELETE FROM {self._runs} WHERE {whose} AND run < 0 AND run >= {lowest - 1 + VERIFIES_KEPT}"
+            )
+
+
+def _start(run: Run) -> datetime:
+    return datetime.fromisoformat(run.started_at)
+
+
+def _run(command: str, started: str, milliseconds: int | None, status: str, *rest: Any) -> Run:
+    read, inserted, updated, deleted, watermark, error, text = rest
+    report = json.loads(text or "{}")
+    check = report.get("verify")
+    return Run(
+        command=command,
+        started_at=datetime.fromisoformat(started).isoformat(),
+        seconds=(milliseconds or 0) / 1000,
+        status=status,
+        load=report.get("load"),
+        read=read or 0,
+        inserted=inserted or 0,
+        updated=updated or 0,
+        deleted=deleted or 0,
+        watermark=watermark,
+        error=error,
+        error_code=report.get("error_code"),
+        warnings=_notices(report, "warnings"),
+        schema_changes=[SchemaChange(**one) for one in report.get("schema_changes", ())],
+        verify=check and TableVerification(**check | {name: _notices(check, name) for name in ("warnings", "causes")}),
+    )
+
+
+def _notices(stored: dict[str, Any], name: str) -> list[Notice]:
+    return [Notice(**one) for one in stored.get(name, ())]
