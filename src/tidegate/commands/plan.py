@@ -6,19 +6,22 @@ from functools import partial
 
 from tidegate import engine
 from tidegate.call import Call
+from tidegate.changes import Changes
 from tidegate.commands.finding import Found, check_names, entries_of, find_tables
 from tidegate.commands.loading import state_schema
 from tidegate.commands.outcome import Outcome, carrying_a_result, conclude, failed
 from tidegate.errors import Error, FetchAll
-from tidegate.filters import NOTHING, all_of
+from tidegate.filters import EVERYTHING, NOTHING, all_of
 from tidegate.flow import Flow
-from tidegate.job import begin
+from tidegate.job import Job, begin
 from tidegate.pipeline import read_call
 from tidegate.progress import Progress
 from tidegate.results import Result, TablePlan
 from tidegate.runner import Link, Runner
-from tidegate.schema import TableName
+from tidegate.schema import Table, TableName
+from tidegate.source import Snapshot
 from tidegate.state import StateStore
+from tidegate.trackers.deletes import searching
 
 
 @carrying_a_result()
@@ -71,7 +74,7 @@ def _plan(runner: Runner, link: Link, flow: Flow, into: TableName, name: str) ->
                 and job.deletes != "ignore"
                 and not (changed or changes.finds_deletes or job.layout.changes)
             ):
-                shrank = look.count(job.existing, all_of(flow.scope, job.live)) > snapshot.count(flow.table, flow.scope)
+                shrank = _may_have_lost_rows(snapshot, look, job.existing, job, changes)
     has_work = changed or job.layout.changes or (shrank and job.deletes != "ignore")
     return TablePlan(
         table=name,
@@ -83,3 +86,15 @@ def _plan(runner: Runner, link: Link, flow: Flow, into: TableName, name: str) ->
         schema_changes=list(job.layout.changes),
         warnings=[*flow.warnings, *changes.warnings],
     )
+
+
+def _may_have_lost_rows(snapshot: Snapshot, target: Snapshot, table: Table, job: Job, changes: Changes) -> bool:
+    flow = job.flow
+    kept = target.count(table, all_of(flow.scope, job.live))
+    if kept > snapshot.count(flow.table, all_of(flow.scope, flow.due)):
+        return True
+    if flow.track != "cursor" or not flow.key:
+        return False
+    # A row that came with an old stamp makes up the count for one that went.
+    with searching(snapshot, target, table, job, changes) as suspects:
+        return suspects() not in (NOTHING, EVERYTHING)
