@@ -1,0 +1,163 @@
+"""A table's task group, which branches on `plan`, and a DAG of such groups from a pipeline file."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from airflow.providers.standard.operators.empty import EmptyOperator
+from airflow.sdk import DAG, Context, TaskGroup
+from airflow.sdk.bases.branch import BranchMixIn
+
+from tidegate.airflow import assets
+from tidegate.airflow.addresses import is_connection_id
+from tidegate.airflow.base import Operator, as_json, fields_of, span, taking
+from tidegate.airflow.operators import SyncOperator, watermarks
+from tidegate.backends import endpoint
+from tidegate.errors import UsageError
+from tidegate.pipeline import FILE_NAME, File
+from tidegate.results import TablePlan, TableStatus
+from tidegate.schema import TableName
+from tidegate.selection import patterns
+
+_OF_LOADS = ("outlets", "on_success_callback", "post_execute")  # they would tell of a load that the plan is not
+
+
+def _reason_to_load(plan: TablePlan, state: TableStatus | None, max_idle: timedelta) -> str | None:
+    if plan.load != "none":
+        return plan.reason or "rows changed"
+    if plan.track == "log":
+        return "the source keeps its log until a load has passed it"
+    if state and state.status == "failed":
+        return "the last load failed"
+    if state and state.last_success and datetime.now(UTC) - datetime.fromisoformat(state.last_success) >= max_idle:
+        return "the last load is older than max_idle"
+    return None
+
+
+class PlanOperator(Operator, BranchMixIn):
+    command = "plan"
+    template_fields = fields_of(command)
+    inherits_from_skipmixin = True  # so that clearing a branch that was not taken leaves it skipped
+    max_idle: object = "1d"
+
+    @taking(template_fields)
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+
+    def _perform(self, context: Context) -> Any:
+        arguments, max_idle = self._arguments(), span("max_idle", self.max_idle)
+        planned = self._call("plan", arguments, [])
+        states = self._states(arguments)
+        group = self.task_id.rpartition(".")[0]
+        branch = "incremental" if assets.unannounced(assets.memory_key(self.dag_id, group, context)) else "nothing"
+        marks = {}
+        for plan in planned.tables:
+            state = states.get(plan.table)
+            marks[plan.table] = state.watermark if state else None
+            reason = _reason_to_load(plan, state, max_idle)
+            self.log.info(
+                "%s: watermark %s, %s rows to read; %s",
+                plan.table,
+                marks[plan.table],
+                plan.changed,
+                reason or "nothing to do",
+            )
+            if reason and branch != "full":
+                branch = "full" if plan.load == "full" else "incremental"
+        changed = sum(plan.changed or 0 for plan in planned.tables)
+        self._push(context, {"branch": branch, "changed": changed, "plan": as_json(planned), **watermarks(marks)})
+        return self.do_branch(context, f"{group}.{branch}")
+
+    def _states(self, arguments: dict[str, Any]) -> dict[str, TableStatus]:
+        names = ("target", "config", "pipeline", "state_schema", "retries", "timeout")
+        try:
+            found = self._call("status", {name: arguments[name] for name in names if name in arguments}, [])
+        except UsageError:  # the plan has passed these arguments, so the target is yet to be made
+            return {}
+        return {state.table: state for state in found.tables}
+
+
+def _identifier(text: str) -> str:
+    return re.sub(r"[^\w-]+", "_", text.replace("*", "all")).strip("_")[:100] or "table"
+
+
+def table_group(
+    table: str | Iterable[str] | None = None,
+    *,
+    group_id: str | None = None,
+    max_idle: str | timedelta = "1d",
+    **arguments: Any,
+) -> Any:
+    """A task group: `plan`, then one of `incremental`, `full` and `nothing`, then `done`.
+
+    `arguments` are those of `SyncOperator`. Both loads get the same ones: a load decides for itself how much to
+    read, so the branch shows what happened and can never change the result.
+    """
+    tables = arguments.pop("tables", table)
+    name = tables if isinstance(tables, str) else arguments.get("into") or "tables"
+    place = {"dag": arguments.pop("dag")} if "dag" in arguments else {}
+    start = {"trigger_rule": arguments.pop("trigger_rule")} if "trigger_rule" in arguments else {}
+    group = TaskGroup(group_id=group_id or _identifier(name), parent_group=arguments.pop("task_group", None), **place)
+    place["task_group"] = group
+    for_plan = {name: value for name, value in arguments.items() if name not in _OF_LOADS}
+    plan = PlanOperator(task_id="plan", tables=tables, **for_plan, **start, **place)
+    plan.max_idle = max_idle
+    loads = [SyncOperator(task_id=kind, tables=tables, **arguments, **place) for kind in ("incremental", "full")]
+    for load in loads:
+        load._owner = group.group_id
+    done = EmptyOperator(task_id="done", trigger_rule="none_failed_min_one_success", **place)
+    plan >> [*loads, EmptyOperator(task_id="nothing", **place)] >> done
+    return group
+
+
+def _selections(file: File) -> Sequence[str | None]:
+    """What each group loads. A name selects all entries of its source table, and those need no group of their own."""
+    if not file.entries or file.defaults.options.get("atomic"):
+        return [None]
+
+    def selects(name: str, table: str) -> bool:
+        schema, _, own = table.rpartition(".")
+        return any(pattern.matches(TableName(schema, own), "") for pattern in patterns(name))
+
+    kept: dict[str, str] = {}
+    for name, table, _ in file.entries:
+        if not any(selects(other, table) for other in kept):
+            kept = {other: its for other, its in kept.items() if not selects(name, its)} | {name: table}
+    return list(kept)
+
+
+def _writes_a_file(target: Any, config: str) -> bool:
+    with suppress(UsageError):
+        return not is_connection_id(target) and endpoint(target or assets.target_in(config)).is_file
+    return False
+
+
+def pipeline_dag(config: str | os.PathLike[str] = FILE_NAME, dag_id: str | None = None, **arguments: Any) -> Any:
+    """A DAG with a `table_group` for each entry of a pipeline file, whose path starts from the caller's folder.
+
+    Arguments that `DAG` knows are its own, and the rest go to each group.
+    """
+    caller = inspect.stack(0)[1].filename
+    beside = os.path.join(os.path.dirname(caller), config)
+    path = os.path.abspath(config if os.path.isfile(config) and not os.path.isfile(beside) else beside)
+    file = assets.pipeline_file(path)
+    own: dict[str, Any] = {"catchup": False, "max_active_runs": 1}
+    if _writes_a_file(arguments.get("target_conn_id") or arguments.get("target"), path):
+        own["max_active_tasks"] = 1  # a file has one writer at a time
+    own |= {name: arguments.pop(name) for name in inspect.signature(DAG).parameters if name in arguments}
+    name = file.defaults.options.get("pipeline") or os.path.basename(os.path.dirname(path))
+    wanted = [pattern.text for pattern in patterns(arguments.pop("tables", None))]
+    with DAG(dag_id or f"tidegate_{_identifier(str(name))}", **own) as dag:
+        dag.fileloc = caller
+        for table in wanted or _selections(file):
+            group_id = _identifier(table or "tables")
+            while group_id in dag.task_group.children:
+                group_id += "_"
+            table_group(table, group_id=group_id, config=path, **arguments)
+    return dag
