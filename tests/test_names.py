@@ -81,3 +81,8 @@ def test_names_that_differ_in_case_beyond_ascii_stay_apart(pg, target):
     assert [changes(table) for table in tidegate.sync(pg.url, target.url).tables] == [(0, 0, 0)] * 2
     for name in ('"É"', '"é"'):
         assert_same(pg, target, name)
+
+
+def test_a_schema_may_have_the_name_of_its_duckdb_file(lite_source, duck):
+    lite_source.run("CREATE TABLE t (id INTEGER PRIMARY KEY); INSERT INTO t VALUES (1)")
+    assert [sync(lite_source, duck, schema=duck.path.stem).inserted for _ in range(2)] == [1, 0]

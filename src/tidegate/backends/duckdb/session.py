@@ -118,7 +118,8 @@ class DuckDBSession(Transaction):
         self._lock(name)
 
     def ensure_schema(self, name: str) -> None:
-        self.execute(f"CREATE SCHEMA IF NOT EXISTS {quote(name)}")
+        ((catalog,),) = self.query("SELECT current_database()")  # or a schema that has the file's name is ambiguous
+        self.execute(f"CREATE SCHEMA IF NOT EXISTS {quote(catalog)}.{quote(name)}")
 
     def column_of_type(self, name: str, native: str) -> Column:
         try:
