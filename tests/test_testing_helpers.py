@@ -9,6 +9,7 @@ import pyarrow as pa
 import pytest
 
 import tidegate
+from tests.kafka import Topic
 from tidegate.testing import assert_equals_full_load, assert_replay_changes_nothing
 
 ITEMS = """CREATE TABLE items (id integer PRIMARY KEY, name text, version integer, sent boolean);
@@ -23,6 +24,7 @@ def failure(check, *arguments, **options):
     return str(raised.value).splitlines()
 
 
+@pytest.mark.parametrize("target", ["postgres", "sqlite"], indirect=True)
 def test_a_sound_pipeline_passes_in_every_mode(lite_source, target):
     lite_source.run(ITEMS)
     Path("tidegate.yaml").write_text(f"""
@@ -109,6 +111,20 @@ def test_files_are_checked_too(duck):
     assert_replay_changes_nothing("sales", duck.url, key="id")
     duck.run("DELETE FROM sales WHERE id = 3")
     assert failure(assert_equals_full_load, "sales", duck.url, key="id")[2:] == ["  full load  id='3', name='d'"]
+
+
+def test_a_topic_is_checked_against_all_its_messages(lite):
+    topic = Topic()
+    topic.send({"id": 1}, {"n": 1})
+    topic.send({"id": 2}, {"n": 2})
+    topic.sync(lite)
+    topic.send({"id": 1}, None)
+    assert_replay_changes_nothing(topic.url, lite.url, topic.name, into="t")
+    lite.run("UPDATE t SET n = 3")
+    assert failure(assert_equals_full_load, topic.url, lite.url, topic.name, into="t")[2:] == [
+        "  target     id='2', n='3'",
+        "  full load  id='2', n='2'",
+    ]
 
 
 def test_a_source_that_gives_nothing_does_not_pass(duck):

@@ -11,7 +11,7 @@ from __future__ import annotations
 import tempfile
 import uuid
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,11 +20,11 @@ from typing import Any
 
 import pyarrow as pa
 
-import tidegate
-from tidegate import _Address, _Source, _Tables, engine, quarantine
-from tidegate.call import Call
+from tidegate import engine, quarantine
+from tidegate.call import Address, Call
 from tidegate.commands.finding import entries_of, find_tables
 from tidegate.commands.loading import Request, load_group, read_states, state_schema
+from tidegate.commands.sync import sync
 from tidegate.comparing.canon import canonical
 from tidegate.dialect import quote
 from tidegate.filters import EVERYTHING, IsNull
@@ -40,11 +40,12 @@ from tidegate.state import Details, State, StateWriter
 __all__ = ["assert_equals_full_load", "assert_replay_changes_nothing"]
 
 _SHOWN_ROWS, _SHOWN_CHARACTERS = 10, 80
+_Tables = str | Iterable[str] | None
 _Row = tuple[str | None, ...]
 
 
 def assert_replay_changes_nothing(
-    source: _Source = None, target: _Address = None, tables: _Tables = None, **options: Any
+    source: Address | None = None, target: Address | None = None, tables: _Tables = None, **options: Any
 ) -> Result[TableLoad]:
     """Sync; then neither another sync, nor one that reads everything again, may change a row, version or stamp.
 
@@ -57,7 +58,7 @@ def assert_replay_changes_nothing(
         before = [_all_rows(runner, state) for state in states]
     for rewound, replay in (((), "A second sync"), (states, "Reading the source again from the start")):
         _rewind(pipeline, rewound)
-        tidegate.sync(call.source, call.target, call.tables, **again)
+        sync(call._replace(options=again), Progress())
         with _opened(pipeline) as runner:
             reports = [
                 _report(_shown(runner, state), old, _all_rows(runner, state), ("before", "after"))
@@ -68,7 +69,7 @@ def assert_replay_changes_nothing(
 
 
 def assert_equals_full_load(
-    source: _Source = None, target: _Address = None, tables: _Tables = None, **options: Any
+    source: Address | None = None, target: Address | None = None, tables: _Tables = None, **options: Any
 ) -> Result[TableLoad]:
     """Sync; then the target's live rows must be those that a first load into an empty target gives.
 
@@ -93,7 +94,7 @@ def _sync(call: Call) -> tuple[Call, Pipeline, Result[TableLoad], list[State]]:
     """The call in a form that can be repeated, and the states of the tables that it loaded."""
     tables = call.tables if call.tables is None or isinstance(call.tables, str) else list(call.tables)
     call = call._replace(tables=tables, options={**call.options, "follow": False, "every": None})
-    result = tidegate.sync(call.source, call.target, call.tables, **call.options)
+    result = sync(call, Progress())
     pipeline, names, states = read_call("sync", call), {table.table for table in result.tables}, []
     if pipeline.target.exists:
         with _opened(pipeline) as runner:
