@@ -242,12 +242,13 @@ def test_the_rows_of_a_redefined_view_are_pending(pg, lite):
     assert found(run("verify", pg, lite)) == ("ok", 0, 0, 0, 40)
 
 
-def test_an_emptied_target_is_drift_and_verify_writes_nothing(lite_source, lite):
+def test_an_emptied_target_is_drift_and_verify_writes_only_its_outcome(lite_source, lite):
     sync(make_items(lite_source), lite)
     lite.run("DELETE FROM items")
-    before = lite.path.read_bytes()
+    before = lite.rows("SELECT * FROM _tidegate_state")
     assert run("verify", lite_source, lite).missing == 40
-    assert lite.path.read_bytes() == before
+    assert (lite.rows("SELECT * FROM _tidegate_state"), lite.count("items")) == (before, 0)
+    assert lite.rows("SELECT command, status FROM _tidegate_runs ORDER BY 1") == [("sync", "ok"), ("verify", "drift")]
 
 
 @pytest.mark.parametrize("command", ["verify", "backfill"])

@@ -3,7 +3,8 @@
     result = tidegate.sync("postgresql://app@db/shop", "shop.duckdb", tables=["orders"], cursor="updated_at")
 
 Each function is the twin of a command, and takes its options by the same names: `--full-refresh` is
-`full_refresh=True`. What `__all__` lists is public; every submodule is private.
+`full_refresh=True`. What `__all__` lists is public, and so are `tidegate.airflow` and `tidegate.testing`; every
+other submodule is private.
 """
 
 from __future__ import annotations

@@ -358,6 +358,7 @@ def _some(*names: str) -> dict[str, Field[Any]]:
 
 _SYNC = TableOptions.definitions() | RunOptions.definitions()
 _STATE = _some("pipeline", "state_schema", "retries", "timeout")
+_DOCUMENT = OutputOptions.definitions() | {"max_age": StatusOptions.definitions()["max_age"]} | _STATE
 # What `verify` and `backfill` accept on top of the options of a table's last `sync`.
 _OVERRIDES = _some(
     "track", "cursor", "start", "end", "lookback", "key", "mode", "deletes", "max_deletes", "jobs", "primary"
@@ -374,8 +375,8 @@ ACCEPTED = {
     "verify": VerifyOptions.definitions() | _OVERRIDES | _STATE,
     "backfill": BackfillOptions.definitions() | _OVERRIDES | _STATE,
     "status": StatusOptions.definitions() | OutputOptions.definitions() | _STATE,
-    "report": OutputOptions.definitions() | {"max_age": StatusOptions.definitions()["max_age"]} | _STATE,
-    "dbt-sources": OutputOptions.definitions() | {"max_age": StatusOptions.definitions()["max_age"]} | _STATE,
+    "report": _DOCUMENT,
+    "dbt-sources": _DOCUMENT,
     "reset": ResetOptions.definitions() | _STATE,
     "prepare": _some("track", "cursor", "key") | PrepareOptions.definitions() | _some("retries", "timeout"),
     "doctor": _SYNC,

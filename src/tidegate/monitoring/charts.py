@@ -12,7 +12,8 @@ from tidegate.results import Run
 
 _MOST_BARS = 100
 _FEWEST_SLOTS = 12  # or one run would be a wall
-_HEIGHT = 100
+_HEIGHT, _SLOT = 100, 10
+_STRIP = 10  # failures are marked below the bars, where none can hide them
 _SPIKE = 30  # a bar this many times the usual one, as a first load is, would flatten the rest
 
 
@@ -34,27 +35,32 @@ def _peaks(values: Sequence[int], width: int) -> list[int]:
     return [max(values[start : start + width]) for start in range(0, len(values), width)]
 
 
-def _bars(kind: str, heights: Sequence[int], slot: int) -> Markup:
-    bars = (f"M{slot * at + 1} {_HEIGHT}v-{one}h{slot - 2}v{one}z" for at, one in enumerate(heights) if one)
+def _bars(kind: str, heights: Sequence[int], base: int) -> Markup:
+    bars = (f"M{_SLOT * at + 1} {base}v-{one}h{_SLOT - 2}v{one}z" for at, one in enumerate(heights) if one)
     return tag(f"path.{kind}", d="".join(bars))
 
 
 def _chart(title: str, runs: Sequence[Run], series: dict[str, list[int]], show: Callable[[int], str]) -> Markup:
     """`runs` has the oldest first."""
-    width, slot = math.ceil(len(runs) / _MOST_BARS), 10
+    width = math.ceil(len(runs) / _MOST_BARS)
     peaks = {name: _peaks(values, width) for name, values in series.items()}
     positive = [value for values in peaks.values() for value in values if value > 0]
     top = max(positive, default=0)
     is_log = top > _SPIKE * median(positive or [1])
     scale = math.log1p if is_log else float
-    failures = _peaks([_HEIGHT * (run.status == "failed") for run in runs], width)
-    paths = [_bars("failed", failures, slot)] + [
-        _bars(name, [max(2, round(_HEIGHT * scale(one) / scale(top))) if one > 0 else 0 for one in values], slot)
+    failures = _peaks([_STRIP * (run.status == "failed") for run in runs], width)
+    paths = [_bars("failed", failures, _HEIGHT + 3 + _STRIP)] + [
+        _bars(name, [max(2, round(_HEIGHT * scale(one) / scale(top))) if one > 0 else 0 for one in values], _HEIGHT)
         for name, values in peaks.items()
     ]
     keys = [*(series if len(series) > 1 else ()), *["failed"] * any(failures)]
-    notes = [f"up to {show(top)}", *["log scale"] * is_log, *[f"highest of {width} runs a bar"] * (width > 1)]
-    slots = max(len(failures), _FEWEST_SLOTS)
+    notes = [
+        counted(len(runs), "run"),
+        f"up to {show(top)}",
+        *["log scale"] * is_log,
+        *[f"peak of {width} a bar"] * (width > 1),
+    ]
+    slots, height = max(len(failures), _FEWEST_SLOTS), _HEIGHT + (3 + _STRIP) * any(failures)
     first, last = moment(runs[0].started_at), moment(runs[-1].started_at)
     return tag(
         "figure",
@@ -63,10 +69,10 @@ def _chart(title: str, runs: Sequence[Run], series: dict[str, list[int]], show: 
         tag(
             "svg",
             *paths,
-            viewBox=f"{(len(failures) - slots) * slot} 0 {slots * slot} {_HEIGHT}",  # the newest is at the right edge
+            viewBox=f"{(len(failures) - slots) * _SLOT} 0 {slots * _SLOT} {height}",  # the newest is rightmost
             preserveAspectRatio="none",
             role="img",
             aria_label=f"{title}: {counted(len(runs), 'run')}, up to {show(top)}",
         ),
-        tag("div.axis", tag("span", f"{counted(len(runs), 'run')} since {first}"), tag("span", last)),
+        tag("div.axis", tag("span", first if len(runs) > 1 else ""), tag("span", last)),
     )
