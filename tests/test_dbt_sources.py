@@ -79,3 +79,11 @@ def test_a_target_with_nothing_loaded_is_an_error(lite):
     with pytest.raises(tidegate.UsageError) as raised:
         tidegate.dbt_sources(lite.url)
     assert raised.value.code == "never_loaded"
+
+
+def test_freshness_follows_the_max_age_of_the_pipeline_file(lite_source, lite):
+    lite_source.run(TABLES)
+    Path("tidegate.yaml").write_text(f"source: {lite_source}\ntarget: {lite}\nmax_age: 6h")
+    tidegate.sync()
+    [source] = yaml.safe_load(tidegate.dbt_sources())["sources"]
+    assert source["config"]["freshness"]["error_after"] == {"count": 6, "period": "hour"}

@@ -23,8 +23,9 @@ from tidegate.call import Call
 from tidegate.commands.loaded import pick_loaded
 from tidegate.commands.loading import log, state_schema
 from tidegate.commands.outcome import carrying_a_result
+from tidegate.commands.watching import status_options
 from tidegate.dialect import Dialect, quote
-from tidegate.errors import LoadError, UsageError
+from tidegate.errors import LoadError
 from tidegate.filters import IsNull
 from tidegate.layout import DELETED_AT, LOAD_ID, LOADED_AT
 from tidegate.options import History, duration
@@ -56,7 +57,7 @@ class _Check:
 @carrying_a_result()
 def dbt_sources(call: Call) -> str:
     pipeline = read_call("dbt-sources", call)
-    freshness = _freshness(pipeline.given.get("max_age", "1d"))
+    freshness = _freshness(duration(status_options(pipeline).max_age or "1d"))
     with Runner(pipeline.target, pipeline.target, "read", pipeline.run) as runner:
         states = pick_loaded(runner, pipeline.wanted, pipeline.name)
         entries = runner.attempt(runner.link, lambda: _entries(runner, states))
@@ -82,12 +83,7 @@ class _Dumper(yaml.SafeDumper):
         return True
 
 
-def _freshness(max_age: object) -> Yaml:
-    try:
-        age = max_age if isinstance(max_age, timedelta) else duration(str(max_age))
-    except ValueError as problem:
-        raise UsageError(f"--max-age takes {problem}, not {max_age!r}.", "bad_option") from None
-
+def _freshness(age: timedelta) -> Yaml:
     def threshold(span: timedelta) -> Yaml:
         minutes = max(math.ceil(span.total_seconds() / 60), 1)  # dbt has no smaller unit
         return {"count": minutes, "period": "minute"} if minutes % 60 else {"count": minutes // 60, "period": "hour"}
