@@ -76,10 +76,9 @@ class PlanOperator(Operator, BranchMixIn):
 
     def _states(self, arguments: dict[str, Any]) -> dict[str, TableStatus]:
         names = ("target", "config", "pipeline", "state_schema", "retries", "timeout")
-        try:
-            found = self._call("status", {name: arguments[name] for name in names if name in arguments}, [])
-        except UsageError:  # the plan has passed these arguments, so the target is yet to be made
+        if not endpoint(arguments.get("target") or assets.target_in(arguments.get("config"))).exists:
             return {}
+        found = self._call("status", {name: arguments[name] for name in names if name in arguments}, [])
         return {state.table: state for state in found.tables}
 
 
