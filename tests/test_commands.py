@@ -153,11 +153,11 @@ def test_a_mistaken_reset_moves_no_watermark(lite_source, lite):
         make_items(lite_source, table=name)
     sync(lite_source, lite, tables="a", **CURSOR)
     sync(lite_source, lite, tables="b")
-    before = tidegate.status(lite.url)
+    before = lite.rows("SELECT * FROM _tidegate_state")
     for tables, options in [(None, {}), ("c", {}), ("a", {"to": "soon"}), ("*", {"to": stamp(3)})]:
         with pytest.raises(tidegate.UsageError):
             tidegate.reset(lite.url, tables, **options)
-    assert tidegate.status(lite.url) == before
+    assert lite.rows("SELECT * FROM _tidegate_state") == before
 
 
 def test_status_shows_a_failure_until_a_sync_succeeds(lite_source, target):
@@ -187,7 +187,12 @@ def test_the_library_logs_and_prints_nothing(lite_source, lite, capfd, caplog):
 def test_a_result_mirrors_the_json(lite_source, lite):
     sync(make_items(lite_source), lite)
     assert tidegate.plan(lite_source.url, lite.url).to_dict() == cli("plan", lite_source, lite, "--json").json
-    assert tidegate.status(lite.url).to_dict() == cli("status", lite, "--json").json
+    returned, printed = (
+        tidegate.status(lite.url, history=True).to_dict(),
+        cli("status", lite, "--history", "--json").json,
+    )
+    assert returned["tables"][0].pop("lag_seconds") <= printed["tables"][0].pop("lag_seconds")  # it grows by itself
+    assert returned == printed
 
 
 def test_an_error_carries_the_tables_that_were_loaded(lite_source, lite):
