@@ -13,6 +13,8 @@ from tests.support.server import PostgresServer
 
 pytest_plugins = ["tests.support.mysql_fixtures"]
 
+QUICK = {"architecture", "commands", "loading", "log", "modes", "no_lost_row", "pipeline_file", "reference", "state"}
+
 ORDERS = """
 CREATE TABLE orders (
     id bigserial PRIMARY KEY,
@@ -25,6 +27,11 @@ INSERT INTO orders (status, amount, updated_at)
 SELECT (ARRAY['new', 'paid', 'shipped'])[n % 3 + 1], n * 1.25, now() - (301 - n) * interval '1 hour'
 FROM generate_series(1, 300) AS n;
 """
+
+
+def pytest_itemcollected(item):
+    if item.path.stem.removeprefix("test_") in QUICK:
+        item.add_marker("quick")
 
 
 @contextmanager
