@@ -263,3 +263,13 @@ def test_a_role_that_may_not_replicate_is_told_the_fix(pg, target):
     pg.run(f"{ROWS}; CREATE PUBLICATION tidegate FOR TABLE t")
     with pytest.raises(tidegate.Error, match=r"ALTER ROLE .* REPLICATION"):
         tidegate.sync(pg.reader_url(), target.url, track="log")
+
+
+def test_a_large_transaction_keeps_its_order_and_its_log_is_freed_by_the_run_that_loads_it(pg, duck):
+    t = logged(pg, duck, f"{ROWS}; ALTER TABLE t ALTER v SET STORAGE PLAIN")
+    pg.run("CHECKPOINT")  # the server frees its log only up to such a record, and the first one is easy
+    pg.run("""INSERT INTO t SELECT n, repeat('x', 1000) FROM generate_series(4, 20003) AS n;
+              UPDATE t SET v = repeat('y', 1000) WHERE id > 3; DELETE FROM t WHERE id > 10003""")
+    pg.run("CHECKPOINT")
+    assert t.follow() == (10_000, 0, 0)
+    assert pg.value(f"SELECT confirmed_flush_lsn - restart_lsn FROM {SLOTS}") < 1_000_000

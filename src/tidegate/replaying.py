@@ -18,9 +18,14 @@ from tidegate.streams import unless_empty
 from tidegate.target import Transaction
 from tidegate.unchanged import filled
 
+_MANY = 50_000
+
 
 def stage_events(events: Events, target: Transaction, job: Job, advance: transfer.Advance) -> Staged:
     flow, reads = job.flow, job.layout.reads
+    if events.count > _MANY:  # what decoding them took would otherwise add to the target's peak
+        for pool in (pa.default_memory_pool(), pa.system_memory_pool()):
+            pool.release_unused()
     numbers = (ORDER, COMMIT, TIME) if flow.keeps_states or job.deletes != "apply" else (ORDER,)
     whole = job.layout.carrying(numbers, target.dialect)
     keys = job.layout.only(flow.key).carrying(numbers, target.dialect) if flow.key else whole

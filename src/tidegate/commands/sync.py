@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -74,9 +75,15 @@ def _round(runner: Runner, progress: Progress, found: list[Found]) -> list[Outco
 
 def _acknowledge(runner: Runner) -> None:
     """By what the target says it has, which covers the tables that failed or that this run left out."""
+    if runner.interrupted or not runner.feeds.all():
+        return
     try:
-        for feed in () if runner.interrupted else runner.feeds.all():
-            feed.acknowledge(read_states(runner, runner.link.target()))
+        states = read_states(runner, runner.link.target())
+        with ThreadPoolExecutor(1) as pool:
+            if runner.target.is_file:  # after a large change, closing it takes as long as telling the source
+                pool.submit(runner.link.target.close)
+            for feed in runner.feeds.all():
+                feed.acknowledge(states)
     except Error as error:
         runner.link.renew()
         log.warning("The source could not be told what is loaded, and keeps it for the next run: %s", error)

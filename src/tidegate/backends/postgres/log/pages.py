@@ -5,6 +5,7 @@ from __future__ import annotations
 from array import array
 from bisect import bisect_left
 from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -18,7 +19,8 @@ if TYPE_CHECKING:
     from tidegate.spools import Kept, Spool
 
 _ROWS, _BEGIN, _COMMIT, _RELATION, _TRUNCATE = frozenset(b"IUD"), *b"BCRT"
-_MOST_WAITING = 4 * BATCH_BYTES  # unparsed, over all tables
+_MOST_WAITING = 2 * BATCH_BYTES  # unparsed, over all tables
+_parser = ThreadPoolExecutor(1, "tidegate-parse")
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,7 @@ class Pages:
         self._lsns, self._xids = array("q"), array("L")
         self._lsn = self._time = self._waiting = 0
         self._spool: Spool | None = None
+        self._parsing: Future[Kept] | None = None
         for table in tables:
             self.cover(table, start)
 
@@ -138,8 +141,14 @@ class Pages:
 
         assert chapter.shape
         self._spool = self._spool or Spool()
-        rows = self._spool.keep(pgoutput.rows(chapter.messages, chapter.lsns, chapter.times, chapter.shape))
-        chapter.pages.append(Page(chapter.lsns[0], chapter.lsns[-1], shape=chapter.shape, rows=rows))
+        spool, given = self._spool, (chapter.messages, chapter.lsns, chapter.times, chapter.shape)
+        if self._parsing:
+            self._parsing.result()  # one at a time, or messages would pile up
+        # Arrow frees the interpreter while it works, so the next messages are taken in meanwhile.
+        parsed = self._parsing = _parser.submit(lambda: spool.keep(pgoutput.rows(*given)))
+        chapter.pages.append(
+            Page(chapter.lsns[0], chapter.lsns[-1], shape=chapter.shape, rows=lambda: parsed.result()())
+        )
         chapter.latest, chapter.messages, chapter.lsns, chapter.times = chapter.lsns[-1], [], [], []
 
     def latest(self) -> dict[TableName, int]:

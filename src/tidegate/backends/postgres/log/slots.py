@@ -23,6 +23,7 @@ SELECT confirmed_flush_lsn - '0/0', wal_status = 'lost', active, pg_current_wal_
 {_OURS} = '{{name}}'"""
 # A transaction holds this lock until others can see its commit, which may be long after the log has it.
 _WRITERS = "SELECT 1 FROM pg_locks WHERE locktype = 'transactionid' LIMIT 1"
+_WORTH_FREEING = 32 << 20  # bytes of log
 
 
 @dataclass(frozen=True)
@@ -108,10 +109,11 @@ def drop(connection: Connection, name: str) -> None:
 
 def advance(connection: Connection, name: str, lsn: int) -> None:
     to = f"'{shown(lsn)}'"
-    connection.query(
-        f"SELECT pg_replication_slot_advance(slot_name, {to}) {_OURS} = '{name}' AND confirmed_flush_lsn < {to}"
-        " AND NOT active"
-    )
+    move = f"SELECT pg_replication_slot_advance(slot_name, {to}) {_OURS} = '{name}' AND NOT active AND"
+    if connection.query(f"{move} confirmed_flush_lsn < {to}"):
+        # The server frees only what was confirmed before it passed over it. Without a second pass it would keep this
+        # run's log, and decode it once more for the next.
+        connection.query(f"{move} confirmed_flush_lsn = {to} AND {to} - restart_lsn > {_WORTH_FREEING}")
 
 
 def sqlstate(error: Error) -> str | None:
