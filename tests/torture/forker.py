@@ -118,7 +118,7 @@ def supervise(request):
 
 def main():
     for module in pkgutil.walk_packages(tidegate.__path__, "tidegate."):
-        if not module.name.startswith(("tidegate.__main__", "tidegate.cli")):
+        if not module.name.startswith(("tidegate.__main__", "tidegate.cli", "tidegate.airflow")):
             importlib.import_module(module.name)
     for name in ("duckdb", "pyarrow.compute", "pyarrow.csv", "pyarrow.dataset"):
         importlib.import_module(name)
