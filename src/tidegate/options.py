@@ -45,6 +45,14 @@ def share(text: str) -> float:
     return value
 
 
+def size(text: str) -> int:
+    """In bytes."""
+    match = re.fullmatch(rf"({_NUMBER}) ?([KMGT])(I?)B", text.upper())
+    if not match:
+        raise ValueError("a size such as 500MB or 2GB")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** (" KMGT".index(match[2])))
+
+
 def _text(value: object) -> str:
     if isinstance(value, date):
         return value.isoformat()
@@ -113,6 +121,14 @@ def _encoding(text: str) -> None:
 
 def _code(value: object) -> str | Callable[[Any], Any]:
     return value if callable(value) else _text(value)
+
+
+def _engine(value: object) -> object:
+    if hasattr(value, "createDataFrame"):  # a SparkSession, known without importing Spark
+        return value
+    if not isinstance(value, str) or not re.fullmatch(r"local(-cluster)?\[.+\]|local|yarn|(spark|sc|k8s)://.+", value):
+        raise ValueError("a Spark master such as spark://host:7077 or local[4], or a Spark Connect URL, sc://host")
+    return value
 
 
 def _types(value: object) -> tuple[tuple[str, str], ...]:
@@ -259,6 +275,7 @@ class TableOptions(_Options):
     into: str | None = _option(_text, "TABLE", "The target table (as the source).")
     schema: str | None = _option(_text, "SCHEMA", "The target schema (as the source).")
     type: tuple[tuple[str, str], ...] = _option(_types, "COLUMN=TYPE", "A column's type in the target; repeatable.", ())
+    partition_by: tuple[str, ...] = _option(_names, "COLUMNS", "Delta Lake: the columns that partition the table.", ())
     on_schema_change: str = _choice(
         ("evolve", "fail", "ignore"), "What to do when the source's columns change.", "evolve"
     )
@@ -300,7 +317,15 @@ class TableOptions(_Options):
 class RunOptions(_Options):
     """How a run as a whole behaves."""
 
-    jobs: int = _option(_whole(1, 64), "N", "How many tables to work on at once.", 1)
+    jobs: int = _option(_whole(1, 64), "N", "How many tables, or key ranges of a large one, to work on at once.", 1)
+    range_rows: int = _option(
+        _whole(1, 100_000_000), "N", "The rows in a key range; a read of over three ranges is resumable.", 1_000_000
+    )
+    rate_limit: int | None = _option(
+        _whole(1, 999_999_999), "N", "Read at most this many rows a second, over all jobs."
+    )
+    memory_limit: str | None = _option(_checked(size), "SIZE", "The most memory to use, such as 1GB; the rest spills.")
+    engine: Any = _option(_engine, "URL", "Run key ranges on Spark: a master's URL, or a Spark Connect URL.")
     atomic: bool = _flag("Read all tables in one snapshot and commit them together.")
     verify: bool = _flag("Compare each table with the snapshot that it was loaded from.")
     follow: bool = _flag("Keep going until stopped: a log streams, and other trackers poll.")
@@ -363,7 +388,7 @@ _DOCUMENT = OutputOptions.definitions() | {"max_age": StatusOptions.definitions(
 _OVERRIDES = _some(
     "track", "cursor", "start", "end", "lookback", "key", "mode", "deletes", "max_deletes", "jobs", "primary"
 )
-_OVERRIDES |= _some("transform")
+_OVERRIDES |= _some("transform", "range_rows", "rate_limit", "memory_limit", "engine")
 
 FILE_DEFAULTS = tuple(name for name in TableOptions.definitions() if name not in _FOR_ONE_RUN)
 FILE_ENTRY = ("table", *FILE_DEFAULTS)
