@@ -160,11 +160,12 @@ class StateStore:
             )
         return True
 
-    def read(self, table: TableName | None = None) -> list[State]:
-        """The state of every pipeline, for one table or for all."""
+    def read(self, *tables: TableName) -> list[State]:
+        """The state of every pipeline, for these tables, or for all if none is named."""
         times = ", ".join(map(self._time, ("last_success", "last_failure")))
         plain = ("version", "runs", "watermark", "status", "error", "error_code")
-        where = self._equal({"table_schema": table.schema, "table_name": table.name}) if table else "1 = 1"
+        named = (self._equal({"table_schema": table.schema, "table_name": table.name}) for table in tables)
+        where = " OR ".join(f"({one})" for one in named) or "1 = 1"
         rows = self._session.query(
             f"SELECT pipeline, table_schema, table_name, {times}, position, details, {listed(plain)}"
             f" FROM {self._state} WHERE {where} ORDER BY 1, 2, 3"
