@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+from tidegate.backends import Endpoint
 from tidegate.errors import UsageError
-from tidegate.options import TableOptions, flag_of
+from tidegate.options import RunOptions, TableOptions, flag_of
 
 
 def check_options(options: TableOptions) -> None:
@@ -61,3 +64,14 @@ def check_options(options: TableOptions) -> None:
     for clash, message in clashes:
         if clash:
             raise UsageError(f"{message}.", "conflicting_options")
+
+
+def check_target(target: Endpoint, run: RunOptions, tables: Sequence[TableOptions]) -> None:
+    """Refuse what this kind of target cannot do. `tables` has the options of each table that is selected."""
+    if not target.is_lake and any(options.partition_by for options in tables):
+        raise UsageError("--partition-by is for Delta Lake, and the target is a database.", "conflicting_options")
+    if target.is_lake and run.atomic and len(tables) > 1:
+        raise UsageError(
+            f"Delta Lake commits each table by itself, so it cannot have --atomic with {len(tables)} tables.",
+            "conflicting_options",
+        )

@@ -23,7 +23,8 @@ _SERVERS = {"postgresql": "postgres", "postgres": "postgres", "mysql": "mysql", 
 _DATA_FILE = re.compile(r"[*?[]|\.(csv|tsv|tab|psv|txt|jsonl|ndjson|json|parquet|pq)(\.\w+)?$", re.IGNORECASE)
 _FORMS = (
     "Use postgresql://user@host/database, mysql://user@host/database, a .duckdb file, or a .db, .sqlite or .sqlite3"
-    " file; as a source, also kafka://host:port, or CSV, JSON Lines or Parquet files."
+    " file; as a source, also kafka://host:port, or CSV, JSON Lines or Parquet files; as a target, also"
+    " delta:///absolute/folder or delta+s3://bucket/folder."
 )
 
 
@@ -43,6 +44,15 @@ class Endpoint:
         return self.backend in ("function", "kafka", "files")
 
     @property
+    def is_lake(self) -> bool:
+        """Whether it is a folder of tables: only a target, whose tables have partitions and commit one by one."""
+        return self.backend == "delta"
+
+    @property
+    def _local_folder(self) -> str | None:
+        return self.address.removeprefix("delta://") if self.address.startswith("delta://") else None
+
+    @property
     def only_table(self) -> str | None:
         """A name for its table, if it stands for just one."""
         if self.backend != "files":
@@ -52,12 +62,16 @@ class Endpoint:
 
     @property
     def exists(self) -> bool:
+        if self._local_folder:
+            return os.path.isdir(self._local_folder)
         return not self.is_file or (os.path.isfile(self.address) and os.path.getsize(self.address) > 0)
 
     def is_same_file(self, other: Endpoint) -> bool:
         return self.is_file and other.is_file and os.path.realpath(self.address) == os.path.realpath(other.address)
 
     def require(self) -> None:
+        if self._local_folder and not self.exists:
+            raise UsageError(f"The folder {self._local_folder} does not exist. Check the path.", "no_such_file")
         if self.is_file and not os.path.isfile(self.address):
             folder = Path(self.address).parent
             hint = did_you_mean(Path(self.address).name, os.listdir(folder) if folder.is_dir() else [])
@@ -66,12 +80,17 @@ class Endpoint:
     @contextmanager
     def or_stand_in(self) -> Iterator[Endpoint]:
         """This endpoint; for a missing file, a scratch one of its kind, which answers for it and leaves nothing."""
-        if self.exists:
+        if self.exists or not self.is_file:
             yield self
             return
         self._require_folder()
         with tempfile.TemporaryDirectory(prefix="tidegate-") as scratch:
             yield replace(self, address=os.path.join(scratch, "empty"))
+
+    def scratch_in(self, folder: str) -> Endpoint:
+        """A new, empty one of its kind in `folder`. A server has none, and stands for itself."""
+        path = os.path.join(folder, "scratch")
+        return replace(self, address=f"delta://{path}" if self.is_lake else path if self.is_file else self.address)
 
     def _require_folder(self) -> None:
         if self.is_file and not Path(self.address).parent.is_dir():
@@ -83,7 +102,7 @@ class Endpoint:
             from tidegate.backends.function import Function
 
             return Function(self.function, options)
-        if access == "read":
+        if access == "read" and self.is_file:
             self.require()
         self._require_folder()
         connection: Target = importlib.import_module(f"{__name__}.{self.backend}").connect(
@@ -107,11 +126,27 @@ def endpoint(written: Address, folder: str = "") -> Endpoint:
         return Endpoint(backend, f"{'postgresql' if backend == 'postgres' else backend}://{rest}")
     if scheme == "s3":
         return Endpoint("files", f"s3://{rest}")
+    if scheme == "delta":
+        return _lake(text.partition("://")[0].lower(), rest)
     if scheme not in ("duckdb", "sqlite"):
         raise UsageError(f'tidegate does not know "{scheme}://". {_FORMS}', "bad_endpoint")
     if not rest.startswith("/"):
         raise UsageError(f"Write {scheme}:///relative/path or {scheme}:////absolute/path.", "bad_endpoint")
     return _file(rest[1:], scheme, folder)
+
+
+def _lake(scheme: str, rest: str) -> Endpoint:
+    if scheme == "delta+s3" and re.fullmatch(r"[\w.-]+(/[^/?#\0]+)*/*", rest):
+        return Endpoint("delta", f"{scheme}://{rest.rstrip('/')}")
+    if scheme != "delta" or not rest.startswith("/") or not rest.strip("/") or "\0" in rest:
+        raise UsageError(
+            "Write delta:///absolute/folder, or delta+s3://bucket/folder with keys in the AWS_* variables.",
+            "bad_endpoint",
+        )
+    path = os.path.normpath("/" + rest.lstrip("/"))
+    if os.path.exists(path) and not os.path.isdir(path):
+        raise UsageError(f"{path} is a file, and Delta tables need a folder. Name another.", "bad_endpoint")
+    return Endpoint("delta", f"delta://{path}")
 
 
 def _file(path: str, backend: str | None, folder: str) -> Endpoint:
