@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.support.databases import DuckDB, SQLite
+from tests.support.databases import DuckDB, Lake, SQLite
 from tests.support.pooler import Pooler
 from tests.support.programs import MissingProgram
 from tests.support.proxy import Proxy
@@ -99,6 +99,11 @@ def lite(tmp_path):
 
 
 @pytest.fixture
+def lake(tmp_path):
+    return Lake(tmp_path / "lake")
+
+
+@pytest.fixture
 def duck_source(tmp_path):
     return DuckDB(tmp_path / "source.duckdb")
 
@@ -119,7 +124,7 @@ def source(request):
 )
 def target(request):
     """An empty target of each kind. The kinds mariadb and mysql are slower, so only some tests ask for them."""
-    fixtures = {"postgres": "pg_target", "duckdb": "duck", "sqlite": "lite"}
+    fixtures = {"postgres": "pg_target", "duckdb": "duck", "sqlite": "lite", "delta": "lake"}
     return request.getfixturevalue(fixtures.get(request.param, request.param))
 
 

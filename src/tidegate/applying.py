@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tidegate import failpoints, transfer
 from tidegate.changes import Changes, Counts, Rows
@@ -13,15 +13,31 @@ from tidegate.job import Job
 from tidegate.layout import LOAD_ID
 from tidegate.modes import Landing, mode_for
 from tidegate.modes.replay import replay
-from tidegate.reshape import renew, reshape
-from tidegate.schema import Column
+from tidegate.reshape import renew, reshape, take_over
+from tidegate.schema import Column, Table
 from tidegate.source import Snapshot
-from tidegate.target import Transaction
+from tidegate.target import Index, Transaction
 from tidegate.trackers.deletes import searching
 
 
+@dataclass(frozen=True)
+class Ready:
+    """A table that holds the rows of some `Changes` already, as the snapshot has them, and may be used up."""
+
+    table: Table
+    index: Index
+    rows: int
+    read: int  # from the source, by this run
+    how: str
+
+
 def apply(
-    snapshot: Snapshot, target: Transaction, job: Job, changes: Changes, advance: transfer.Advance
+    snapshot: Snapshot,
+    target: Transaction,
+    job: Job,
+    changes: Changes,
+    advance: transfer.Advance,
+    ready: Ready | None = None,
 ) -> tuple[Landing, Counts]:
     flow = job.flow
     within, groups = all_of(flow.scope, flow.due), flow.key if flow.mode == "delete+insert" else changes.groups
@@ -30,7 +46,7 @@ def apply(
         snapshot, flow.table, Groups(groups, changes.rows, within) if is_grouped else all_of(changes.rows, within)
     )
     if not changes.events and (job.is_empty or (job.clears and changes.is_full)):  # only a full read may clear it
-        return _fill(target, job, rows, advance)
+        return _fill(target, job, ready or rows, advance)
 
     # Staged first, so that an ALTER keeps readers out for as short a time as it can.
     events = None
@@ -38,11 +54,11 @@ def apply(
         from tidegate.replaying import stage_events
 
         events = stage_events(changes.events, target, job, advance)
-    stage, read = transfer.stage(rows, job.layout, target, advance) if changes.rows != NOTHING else ("", 0)
+    stage, staged = _stage(target, job, ready or rows, advance) if changes.rows != NOTHING else ("", 0)
     failpoints.reach("staged")
     landing = Landing(target, reshape(target, job), job)
     failpoints.reach("altered")
-    mode, counts = mode_for(landing), Counts(read)
+    mode, counts = mode_for(landing), Counts(ready.read if ready else staged)
     if job.last is None or job.existing is None or job.last.index != flow.index or changes.mends:
         counts += Counts(deleted=mode.take_over())
         target.create_index(landing.table, flow.index)
@@ -53,7 +69,7 @@ def apply(
         replayed = replay(landing, events)
         counts, deleted = counts + replace(replayed, read=changes.events.count, deleted=0), replayed.deleted
     with searching(snapshot, target, landing.table, job, changes) as suspects:
-        if read:
+        if staged:
             counts += mode.upsert(stage, changes.covers)
         failpoints.reach("applied")
         if job.deletes != "ignore":
@@ -73,19 +89,32 @@ def apply(
     return landing, counts + Counts(deleted=deleted)
 
 
-def _fill(target: Transaction, job: Job, rows: Rows, advance: transfer.Advance) -> tuple[Landing, Counts]:
+def _stage(target: Transaction, job: Job, rows: Rows | Ready, advance: transfer.Advance) -> tuple[str, int]:
+    if isinstance(rows, Ready):
+        return target.relation(rows.table), rows.rows
+    return transfer.stage(rows, job.layout, target, advance)
+
+
+def _fill(target: Transaction, job: Job, rows: Rows | Ready, advance: transfer.Advance) -> tuple[Landing, Counts]:
     """With nothing to compare with, rows go straight into the table, unless it has columns to compute."""
-    table, cleared = renew(target, job)
+    is_plain = not job.layout.is_stamped and job.flow.mode != "scd2"
+    moves = isinstance(rows, Ready) and is_plain and job.existing is None and target.can_rename
+    table, cleared = (
+        (take_over(target, job, rows.table, rows.index), 0) if isinstance(rows, Ready) and moves else renew(target, job)
+    )
     landing = Landing(target, table, job)
     failpoints.reach("altered")
-    if job.layout.is_stamped or job.flow.mode == "scd2":
-        stage, read = transfer.stage(rows, job.layout, target, advance)
+    if moves or (is_plain and isinstance(rows, Rows)):
+        count = (
+            rows.rows if isinstance(rows, Ready) else transfer.send(rows, job.layout, target, landing.relation, advance)
+        )
+        failpoints.reach("staged")
+        inserted = mode_for(landing).settle(count)
+    else:
+        stage, count = _stage(target, job, rows, advance)
         failpoints.reach("staged")
         inserted = mode_for(landing).fill(stage)
-    else:
-        read = transfer.send(rows, job.layout, target, landing.relation, advance)
-        failpoints.reach("staged")
-        inserted = mode_for(landing).settle(read)
+    read = rows.read if isinstance(rows, Ready) else count
     target.create_index(landing.table, job.flow.index)
     failpoints.reach("applied")
     _guard_deletes(job, max(cleared - inserted, 0), cleared)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -156,6 +157,29 @@ class Dialect(ABC):
 
     def from_microseconds(self, number: str) -> str:
         return f"TIMESTAMPTZ 'epoch' + {number} * INTERVAL '1 microsecond'"
+
+    # Bounds of key ranges
+
+    seeks_rows = False  # whether an index serves (a, b) > (x, y)
+    casts_binary = True  # whether bytes survive a cast to text and back
+
+    def key_text(self, value: str, column: Column) -> str:
+        """An expression for text from which `key_literal` makes the same value again."""
+        is_hex = column.type.kind is Kind.BINARY and not self.casts_binary
+        return f"hex({value})" if is_hex else f"CAST({value} AS {self.text_type})"
+
+    def key_literal(self, text: str, column: Column) -> str:
+        if column.type.kind is Kind.BINARY and not self.casts_binary:
+            return f"X{self.text(text)}"
+        is_number = column.type.kind in (Kind.INT, Kind.DECIMAL, Kind.BOOL) and re.fullmatch(r"-?\d+(\.\d+)?", text)
+        return text if is_number else self.text(text)
+
+    def key_order(self, names: Sequence[str], operator: str, values: Sequence[str]) -> str:
+        """Compare two keys in the order of their index, with `>` or `<=`."""
+        if self.seeks_rows or len(names) == 1:
+            return f"({', '.join(names)}) {operator} ({', '.join(values)})"
+        rest = self.key_order(names[1:], operator, values[1:])
+        return f"({names[0]} {operator[0]} {values[0]} OR ({names[0]} = {values[0]} AND {rest}))"
 
     # Filters
 

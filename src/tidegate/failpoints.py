@@ -17,10 +17,11 @@ STEPS = (
     "saved",
     "committed",
 )
+RANGE_STEPS = ("range_written", "range_committed")
 
 
 def reach(step: str) -> None:
-    assert step in STEPS
+    assert step in STEPS or step in RANGE_STEPS
     name, _, action = os.environ.get("TIDEGATE_FAILPOINT", "").partition(":")
     if name == step:
         os.kill(os.getpid(), signal.SIGSTOP if action == "pause" else signal.SIGKILL)

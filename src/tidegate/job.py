@@ -16,7 +16,7 @@ from tidegate.flow import Flow
 from tidegate.layout import DELETED_AT, Layout
 from tidegate.mapping import check_length, plan_layout
 from tidegate.schema import TEXT, Table, TableName
-from tidegate.source import Snapshot
+from tidegate.source import Snapshot, Source
 from tidegate.state import Details, State
 from tidegate.values import Need
 
@@ -36,6 +36,7 @@ class Job:
     restart_is_asked: bool
     versions_issued: int  # the highest surrogate key so far
     now: datetime
+    is_ahead: bool = False  # the table's rows were read at various times after `position`
 
     @property
     def load_id(self) -> int:
@@ -81,6 +82,30 @@ class Job:
             return IsNull(self.flow.options.history.valid_to)
         return IsNull(DELETED_AT) if self.layout.marks_deletes else EVERYTHING
 
+    def details(self, source: Source, has_rows: bool, versions_opened: int = 0) -> Details:
+        """What the state says of the table once this job has loaded it."""
+        flow = self.flow
+        return Details(
+            source=flow.origin,
+            source_table=flow.table.name,
+            lineage=flow.table.lineage,
+            options=flow.options.stored(),
+            track=flow.track,
+            mode=flow.mode,
+            deletes=flow.deletes,
+            key=flow.key,
+            recipe=flow.recipe,
+            index=flow.index,
+            columns=tuple(column.saved for column in self.layout.columns),
+            inputs=tuple(column.saved for column in self.layout.inputs),
+            has_rows=has_rows,
+            load_id=self.load_id if self.layout.is_stamped else 0,
+            versions_issued=self.versions_issued + versions_opened,
+            reader=flow.reader_name,
+            address=source.address(),
+            read_at=self.now.isoformat(),
+        )
+
 
 def begin(target: Snapshot, flow: Flow, into: TableName, states: list[State], needs: Mapping[str, Need]) -> Job:
     """`states` are those of every pipeline for the table `into`."""
@@ -111,6 +136,7 @@ def begin(target: Snapshot, flow: Flow, into: TableName, states: list[State], ne
     if last and not is_empty:
         refusals.refuse_changes(flow, last)
     layout = plan_layout(flow, target, existing, state.details if existing else None, needs)
+    target.arrange(into, (*layout.targets, *layout.own), flow.index.columns, options.partition_by)
     same_tracker = last and last.track == flow.track and last.recipe.cursor == options.cursor
     position = state.position if same_tracker else None
     restart, asked = _restart(flow, state, last, is_empty, layout)

@@ -55,6 +55,7 @@ class Layout:
     shaper: Shaper | None = None
     zone: str = "UTC"  # of carried stamps that have none
     dialect: Dialect | None = None  # the target's
+    keeps_carried: bool = False  # the table is itself a stage
 
     @property
     def reads(self) -> tuple[Column, ...]:
@@ -99,7 +100,7 @@ class Layout:
 
     @property
     def targets(self) -> tuple[Column, ...]:
-        return tuple(column.target for column in self.columns)
+        return self.staged if self.keeps_carried else tuple(column.target for column in self.columns)
 
     @property
     def marks_deletes(self) -> bool:

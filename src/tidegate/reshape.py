@@ -10,7 +10,7 @@ from tidegate.filters import EVERYTHING, NotNull
 from tidegate.job import Job
 from tidegate.layout import Mapped
 from tidegate.schema import Kind, Table
-from tidegate.target import Alteration, Transaction
+from tidegate.target import Alteration, Index, Transaction
 from tidegate.values import Misfit
 
 
@@ -29,6 +29,16 @@ def renew(target: Transaction, job: Job) -> tuple[Table, int]:
         return reshape(target, job), 0
     table, deleted = target.empty_and_alter(job.existing, _alteration(target, job, job.existing))
     return _as_planned(table, job), deleted
+
+
+def take_over(target: Transaction, job: Job, stage: Table, index: Index) -> Table:
+    """Like `reshape` for a new table, by renaming a stage that has the loaded columns and `index`."""
+    if index != job.flow.index:
+        target.drop_index(target.existing(stage.name), index)
+    target.rename_table(stage, job.into)
+    for column in job.layout.own:
+        target.add_column(replace(stage, name=job.into), column)
+    return Table(job.into, (*job.layout.targets, *job.layout.own), target.existing(job.into).keys)
 
 
 def _as_planned(table: Table, job: Job) -> Table:

@@ -6,7 +6,8 @@ import logging
 import os
 import random
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Self, TypeVar
 
@@ -14,6 +15,8 @@ from tidegate.backends import Access, Endpoint
 from tidegate.errors import Blocked, BusyError, Error, FileHeld, LoadError, Remedied, Transient, Unreachable
 from tidegate.events import emit
 from tidegate.options import RunOptions
+from tidegate.pacing import Pace, Paced
+from tidegate.progress import Progress
 from tidegate.readers import Feeds, Reader
 from tidegate.source import Identity
 from tidegate.target import Target
@@ -67,7 +70,7 @@ class Link:
     def renew(self) -> None:
         """After a failure a server's connection may be dead or mid-stream. A file's is sound, and keeps its lock."""
         for end in (self.source, self.target):
-            if not (end.endpoint.is_file or end.endpoint.is_fetched):
+            if not (end.endpoint.is_file or end.endpoint.is_fetched or end.endpoint.is_lake):
                 end.close()
 
 
@@ -83,13 +86,18 @@ class Runner:
         self.interrupted: BaseException | None = None
         self._stop = threading.Event()
         self.feeds = Feeds()
+        self.resources = ExitStack()  # what lasts until the command or its round ends
         self.link = Link(self)
         self._links = [self.link]
+        self._spare: list[Link] = []
+        self.turn = threading.Semaphore(options.jobs)  # to carry a key range, of whichever table
+        self._pace = Pace(options.rate_limit, self._wait) if options.rate_limit else None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *problem: object) -> None:
+        self.resources.close()
         self.feeds.close()
         for link in self._links:
             link.source.close()
@@ -107,12 +115,33 @@ class Runner:
 
     def rest(self) -> None:
         """Between two rounds: let others into the files, and forget which servers and files were not to be had."""
+        self.resources.close()
         self.given_up.clear()
         self._held_files.clear()
         self.comes_back = True
         for end in (end for link in self._links for end in (link.source, link.target)):
             if end.endpoint.is_file or end.endpoint.is_fetched:  # what was fetched is to be fetched anew
                 end.close()
+
+    @contextmanager
+    def spare_link(self) -> Iterator[Link]:
+        """For work beside a table's own."""
+        link = Link(self)
+        self._spare.append(link)
+        try:
+            yield link
+        finally:
+            self._spare.remove(link)
+            link.source.close()
+            link.target.close()
+
+    def paced(self, progress: Progress) -> Progress:
+        """`progress`, which now holds back whoever reports rows to it, as far as the rate limit asks."""
+        return Paced(progress, self._pace) if self._pace else progress
+
+    def _wait(self, seconds: float) -> None:
+        self._stop.wait(seconds)
+        self.stop_if_asked()
 
     def stop_if_asked(self) -> None:
         if self._stop.is_set():
@@ -194,7 +223,7 @@ class Runner:
     def _interrupt_all(self) -> None:
         for feed in self.feeds.all():
             feed.interrupt()
-        for link in self._links:
+        for link in (*self._links, *self._spare):
             for end in (link.source, link.target):
                 if connection := end.open:
                     connection.interrupt()

@@ -110,6 +110,14 @@ class Snapshot(ABC):
         """Whether row-level security applies to a table under this view or query."""
         return False
 
+    def arrange(self, name: TableName, columns: Sequence[Column], order: Sequence[str], parts: Sequence[str]) -> None:
+        """Note what a table's files are to be sorted and partitioned by, where it has files; or refuse that."""
+        return None
+
+    def recall(self, tables: Sequence[TableName]) -> None:
+        """Bring these tables' state (with none, every table's) into the state tables, where it is kept elsewhere."""
+        return None
+
     def existing(self, name: TableName) -> Table:
         table = self.describe(name)
         if table is None:
@@ -172,6 +180,10 @@ class Snapshot(ABC):
     def estimate(self, table: Table) -> int | None:
         """About how many rows the table has, where that costs next to nothing."""
         return None
+
+    def exceeds(self, table: Table, rows: Filter, count: int) -> bool:
+        """Whether there are more than `count` of `rows`. It reads no more than that many."""
+        return bool(self.query(f"{self.select(table, '1', rows)} LIMIT 1 OFFSET {count}"))
 
     def share(self, table: Table, rows: Filter) -> float:
         """About what part of the table `rows` is."""

@@ -5,12 +5,12 @@ from __future__ import annotations
 import itertools
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from tidegate.changes import Chunk
-from tidegate.dialect import quote
+from tidegate.dialect import listed, quote
 from tidegate.errors import BusyError
 from tidegate.schema import OWN_PREFIX, Column, Table, TableName
 from tidegate.source import Snapshot, Source
@@ -41,6 +41,18 @@ class Alteration:
     added: tuple[Column, ...] = ()
 
 
+@dataclass(frozen=True)
+class Upsert:
+    """Staged rows, one a key, that take the place of those they match. The table is `t` and the stage `s`."""
+
+    stage: str
+    match: str
+    compared: tuple[Column, ...]  # a row that is the same in these is left alone
+    values: Mapping[str, str]  # of `s` alone
+    allowed: str  # whether `s` may overwrite `t`
+    keys: str  # the table, for a subquery that needs no more of it than `match` does
+
+
 def being_loaded(by: str = "") -> BusyError:
     """What `Transaction.lock` raises."""
     return BusyError(f"Another run{by and f' ({by})'} is loading this table. Try again when it has ended.")
@@ -54,6 +66,8 @@ def index_name(table: TableName) -> str:
 
 class Transaction(Snapshot):
     """All of it commits or none, DDL included. Temporary tables end with it."""
+
+    can_rename = True
 
     @abstractmethod
     def execute(self, sql: str) -> int:
@@ -122,6 +136,14 @@ class Transaction(Snapshot):
         """`create_index` follows once the rows are in, which is quicker in most databases."""
         self.execute(f"CREATE TABLE {self.dialect.table(name)} ({self.definitions(columns)})")
 
+    def rename_table(self, table: Table, name: TableName) -> None:
+        """Within its schema, and with what `create_index` made. Only where `can_rename`."""
+        self.execute(f"ALTER TABLE {self.relation(table)} RENAME TO {quote(name.name)}")
+
+    def drop_table(self, name: TableName) -> None:
+        """One of our own, if it is there, that this transaction has not used."""
+        self.execute(f"DROP TABLE IF EXISTS {self.dialect.table(name)}")
+
     def add_column(self, table: Table, column: Column) -> None:
         self.execute(f"ALTER TABLE {self.relation(table)} ADD COLUMN {self.definitions([column])}")
 
@@ -137,6 +159,13 @@ class Transaction(Snapshot):
         self.create_temporary(name, definition)
         return name
 
+    def insert(self, relation: str, names: Sequence[str], query: str) -> int:
+        return self.execute(f"INSERT INTO {relation} ({listed(names)}) {query}")
+
+    def near(self, table: Table, stage: str, names: Sequence[str]) -> AbstractContextManager[None]:
+        """Within the block, only rows that agree with a staged one on these columns matter. Others may be hidden."""
+        return nullcontext()
+
     def delete(self, relation: str, where: str) -> int:
         """The relation is `t`."""
         return self.execute(f"DELETE FROM {relation} AS t WHERE {where}")
@@ -146,6 +175,16 @@ class Transaction(Snapshot):
         assignments = ", ".join(f"{quote(name)} = {value}" for name, value in values.items())
         others = f" FROM {joined} AS s" if joined else ""
         return self.execute(f"UPDATE {self.relation(table)} AS t SET {assignments}{others} WHERE {where}")
+
+    def upsert(self, table: Table, rows: Upsert) -> tuple[int, int]:
+        """Says how many rows it inserted, and how many it updated."""
+        changed = f"{rows.match} AND {self.dialect.differ(rows.compared, 't', 's')} AND {rows.allowed}"
+        updated = self.update(table, rows.values, changed, rows.stage)
+        inserted = self.execute(
+            f"INSERT INTO {self.relation(table)} ({listed(rows.values)}) SELECT {', '.join(rows.values.values())}"
+            f" FROM {rows.stage} AS s WHERE NOT EXISTS (SELECT 1 FROM {rows.keys} AS t WHERE {rows.match})"
+        )
+        return inserted, updated
 
 
 class Target(Source):

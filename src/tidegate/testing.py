@@ -15,7 +15,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -137,8 +136,7 @@ def _scratch(pipeline: Pipeline) -> Iterator[Runner]:
     """An empty place in a database of the target's kind, so that types and their text are the same."""
     schema = f"tidegate_scratch_{uuid.uuid4().hex[:12]}"
     with tempfile.TemporaryDirectory(prefix="tidegate-") as folder:
-        place = pipeline.target
-        place = replace(place, address=str(Path(folder, "scratch"))) if place.is_file else place
+        place = pipeline.target.scratch_in(folder)
         with Runner(pipeline.source, place, "write", replace(pipeline.run, state_schema=schema)) as runner:
             try:
                 with runner.link.target().transaction() as transaction:
@@ -147,7 +145,7 @@ def _scratch(pipeline: Pipeline) -> Iterator[Runner]:
                     quarantine.create(transaction, schema)
                 yield runner
             finally:
-                if not place.is_file:
+                if not (place.is_file or place.is_lake):
                     _drop(runner, schema)
 
 

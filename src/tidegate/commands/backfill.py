@@ -40,6 +40,10 @@ def backfill(call: Call, progress: Progress) -> Result[TableLoad]:
     wanted, span, run = pipeline.wanted, BackfillOptions.parse(pipeline.given), pipeline.run
     if not wanted or span.from_ is None or span.to is None:
         raise UsageError("backfill needs -t, --from and --to.", "bad_option")
+    if run.engine:
+        from tidegate import spark
+
+        spark.check(pipeline.source, pipeline.target)
     with Runner(pipeline.source, pipeline.target, "write", run) as runner:
         requests = [repeat_request(runner, state, pipeline) for state in pick_loaded(runner, wanted, pipeline.name)]
         jobs = min(run.jobs, runner.link.target().writers)
@@ -69,7 +73,7 @@ def _load(
             changes, deletes_within=within, position=kept_position(snapshot, job), watermark=job.state.watermark
         ).after(logged(snapshot))
 
-    return load_group(runner, link, [with_finder(request, "backfill", find)], [], progress)[0]
+    return load_group(runner, link, [with_finder(request, "backfill", find, changes.rows)], [], progress)[0]
 
 
 def _columns(span: BackfillOptions, flow: Flow) -> tuple[str, ...]:

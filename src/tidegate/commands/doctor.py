@@ -10,13 +10,14 @@ from functools import partial
 from tidegate.call import Call
 from tidegate.commands.finding import Found, entries_of, find_tables
 from tidegate.commands.loaded import repeat_request
-from tidegate.commands.loading import Request, read_states
+from tidegate.commands.loading import Request, read_all_states
 from tidegate.commands.outcome import Outcome, carrying_a_result, conclude, failed
 from tidegate.errors import Error, UsageError
 from tidegate.examining import examine_source, examine_table, finding_of, warning
 from tidegate.flow import Flow
 from tidegate.pipeline import Pipeline, read_call
 from tidegate.progress import Progress
+from tidegate.ranged import by_table
 from tidegate.results import Examination, Finding, Notice, TableExamination
 from tidegate.runner import Link, Runner
 from tidegate.state import State
@@ -33,8 +34,10 @@ def doctor(call: Call, progress: Progress) -> Examination:
     with Runner(pipeline.source, pipeline.target, "read", pipeline.run) as runner:
         link, states = runner.link, None
         if pipeline.has_target:
-            states = runner.attempt(link, lambda: read_states(runner, link.target())) if runner.target.exists else []
-        found = _tables(runner, pipeline, states or ())
+            states = (
+                runner.attempt(link, lambda: read_all_states(runner, link.target())) if runner.target.exists else []
+            )
+        found = _tables(runner, pipeline, by_table(states or ()))
         examined = runner.each(found, partial(_outcome, runner, states or ()), pipeline.run.jobs)
         flows = [flow for _, flow in examined if flow]
         findings = (

@@ -9,7 +9,7 @@ from contextlib import closing, suppress
 from dataclasses import astuple, dataclass, replace
 
 from tidegate.commands.loading import Request, read_states
-from tidegate.conflicts import check_options
+from tidegate.conflicts import check_options, check_target
 from tidegate.errors import Error, LoadError, UsageError
 from tidegate.flow import Flow, target_name
 from tidegate.job import begin
@@ -73,6 +73,11 @@ def find_tables(runner: Runner, pipeline: Pipeline, entries: Sequence[Entry], *,
     if "into" in pipeline.given and (count := sum(problem is None for _, _, problem in picked)) > 1:
         raise UsageError(f"--into names one table, but {count} are selected.", "conflicting_options")
 
+    if runner.options.engine:
+        from tidegate import spark
+
+        spark.check(runner.source, runner.target)
+    check_target(runner.target, runner.options, [entry.options for entry, _, _ in picked])
     states = read_states(runner, link.target()) if runner.source.is_fetched and runner.target.exists else []
     found = []
     for entry, name, problem in picked:

@@ -8,14 +8,16 @@ from functools import partial
 
 from tidegate import engine
 from tidegate.changes import Position
-from tidegate.commands.loading import Request, read_states
+from tidegate.commands.loading import Request, read_all_states
 from tidegate.conflicts import check_options
 from tidegate.errors import Refusal, UsageError
+from tidegate.filters import EVERYTHING, Filter
 from tidegate.flow import Flow
 from tidegate.job import Job
 from tidegate.options import TableOptions
 from tidegate.pipeline import Pipeline
 from tidegate.pipeline.variables import expand
+from tidegate.ranged import by_table
 from tidegate.runner import Runner
 from tidegate.schema import TableName
 from tidegate.selection import Pattern, no_match
@@ -28,7 +30,7 @@ from tidegate.transforms import is_python
 def pick_states(runner: Runner, wanted: Sequence[Pattern], pipeline: object) -> list[State]:
     runner.target.require()
     link = runner.link
-    states = runner.attempt(link, lambda: read_states(runner, link.target()))
+    states = by_table(runner.attempt(link, lambda: read_all_states(runner, link.target())))
     states = [state for state in states if pipeline in (None, state.pipeline)]
     default, picked = link.target.default_schema, []
     for pattern in wanted:
@@ -118,9 +120,13 @@ def _task(last: Details, flow: Flow, into: TableName) -> engine.Task:
     return engine.Task(flow, into)
 
 
-def with_finder(request: Request, command: str, find: Callable[[Source, Snapshot, Job], Read]) -> Request:
+def with_finder(
+    request: Request, command: str, find: Callable[[Source, Snapshot, Job], Read], bulk: Filter = EVERYTHING
+) -> Request:
     """`request` as a load that finds its changes another way than by its tracker."""
-    return replace(request, task=lambda flow, into: replace(request.task(flow, into), command=command, find=find))
+    return replace(
+        request, task=lambda flow, into: replace(request.task(flow, into), command=command, find=find, bulk=bulk)
+    )
 
 
 def require_in_step(job: Job) -> None:

@@ -14,6 +14,7 @@ from tidegate.errors import BusyError, Error, FetchAll, FileHeld, LoadError, Ref
 from tidegate.flow import Flow
 from tidegate.options import TableOptions
 from tidegate.progress import Progress
+from tidegate.ranged import Postponed, is_stage
 from tidegate.readers import Reader
 from tidegate.results import TableLoad
 from tidegate.runner import Link, Runner
@@ -50,6 +51,11 @@ def state_schema(runner: Runner, target: Target) -> str:
 
 
 def read_states(runner: Runner, target: Target) -> list[State]:
+    return [state for state in read_all_states(runner, target) if not is_stage(state.table)]
+
+
+def read_all_states(runner: Runner, target: Target) -> list[State]:
+    """With those of unfinished loads' stages, for which a source keeps changes too."""
     with target.snapshot() as look:
         store = StateStore(look, state_schema(runner, target))
         return store.read() if store.exists() else []
@@ -68,9 +74,10 @@ def load_group(
         for request in group:
             with engine.blaming(request.into):
                 flow = fresh.pop(0) if fresh else request.resolve(link.source())
-            tasks.append(replace(request.task(flow, request.into), needs=needs[request.into]))
-        target = link.target()
-        return engine.load(tasks, link.source(), target, state_schema(runner, target), progress)
+            task = replace(request.task(flow, request.into), needs=needs[request.into])
+            # A repair has compared the rows in its snapshot, so it must read them there.
+            tasks.append(task if task.command == "repair" else replace(task, run=runner.options))
+        return _load_in_ranges_if_large(runner, link, tasks, runner.paced(progress))
 
     while True:
         try:
@@ -94,6 +101,23 @@ def load_group(
         for result in results:
             events.loaded(result)
         return [(result, None) for result in results]
+
+
+def _load_in_ranges_if_large(
+    runner: Runner, link: Link, tasks: list[engine.Task], progress: Progress
+) -> list[TableLoad]:
+    schema = state_schema(runner, link.target())
+    while True:
+        try:
+            return engine.load(tasks, link.source(), link.target(), schema, progress)
+        except Postponed as large:
+            job = large.job
+        from tidegate.ranged.filling import Filling
+
+        place = [task.into for task in tasks].index(job.into)
+        task = tasks[place]
+        with engine.blaming(job.into):
+            tasks[place] = replace(task, filled=Filling(runner, job, task.bulk, schema, task.needs).run(link, progress))
 
 
 def _learn(needs: dict[str, Need], misfit: Misfit) -> bool:

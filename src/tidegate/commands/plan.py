@@ -16,6 +16,7 @@ from tidegate.flow import Flow
 from tidegate.job import Job, begin
 from tidegate.pipeline import read_call
 from tidegate.progress import Progress
+from tidegate.ranged import splitting, stage_name
 from tidegate.results import Result, TablePlan
 from tidegate.runner import Link, Runner
 from tidegate.schema import Table, TableName
@@ -68,6 +69,7 @@ def _plan(runner: Runner, link: Link, flow: Flow, into: TableName, name: str) ->
             changes = read(snapshot)
             changed = snapshot.count(flow.table, all_of(changes.rows, flow.scope, flow.due))
             changed += changes.events.count if changes.events and not changes.touched else 0
+            reason = changes.reason + (_in_ranges(runner, look, snapshot, job, changed) if changes.is_full else "")
             shrank = changes.covers != NOTHING or changes.touched is not None
             if (
                 job.existing
@@ -82,10 +84,17 @@ def _plan(runner: Runner, link: Link, flow: Flow, into: TableName, name: str) ->
         mode=flow.mode,
         load="full" if changes.is_full else "incremental" if has_work else "none",
         changed=changed,
-        reason=changes.reason,
+        reason=reason,
         schema_changes=list(job.layout.changes),
         warnings=[*flow.warnings, *changes.warnings],
     )
+
+
+def _in_ranges(runner: Runner, target: Snapshot, snapshot: Snapshot, job: Job, rows: int) -> str:
+    if not splitting.is_large(snapshot, job, EVERYTHING, runner.options) or splitting.unsplit(job, EVERYTHING):
+        return ""
+    resumes = ", resuming an unfinished load if that still fits" if target.describe(stage_name(job.into)) else ""
+    return f"; in {rows // runner.options.range_rows + 1:,} key ranges{resumes}"
 
 
 def _may_have_lost_rows(snapshot: Snapshot, target: Snapshot, table: Table, job: Job, changes: Changes) -> bool:

@@ -10,7 +10,7 @@ from tidegate import trackers
 from tidegate.backends import endpoint
 from tidegate.call import Call
 from tidegate.commands.loaded import pick_loaded, pick_states
-from tidegate.commands.loading import read_states, state_schema
+from tidegate.commands.loading import read_all_states, read_states, state_schema
 from tidegate.commands.outcome import carrying_a_result
 from tidegate.commands.watching import status_of, status_options, watch
 from tidegate.cursors import given_value, show
@@ -20,6 +20,8 @@ from tidegate.monitoring.metrics import Watched, metrics
 from tidegate.options import OutputOptions, ResetOptions
 from tidegate.pipeline import Pipeline, read_call
 from tidegate.progress import Progress
+from tidegate.ranged import stage_name
+from tidegate.ranged.depot import depot_of
 from tidegate.results import Notice, Result, Status, TableStatus
 from tidegate.runner import Runner
 from tidegate.runs import RunReader
@@ -70,17 +72,25 @@ def reset(call: Call, progress: Progress) -> Result[TableStatus]:
             for table in {state.table for state in picked}:
                 transaction.lock(table)
             names = {(state.pipeline, state.table) for state in picked}
+            stages = store.read(*(stage_name(state.table) for state in picked)) if options.forget else []
+            for stage in stages:
+                depot_of(database).drop(transaction, stage.table)
+                store.forget(stage)
             for state in store.read():  # again, now that no run can move it
                 if (state.pipeline, state.table) in names:
                     _reset(store, state, options)
         if options.forget:
-            left = read_states(runner, database)
+            left = read_all_states(runner, database)
             return Result(
                 [
                     TableStatus(
                         table=one.table.shown(default),
                         pipeline=one.pipeline,
-                        warnings=_release(runner, pipeline, options.source, one, left),
+                        warnings=[
+                            warning
+                            for state in (one, *(stage for stage in stages if stage.table == stage_name(one.table)))
+                            for warning in _release(runner, pipeline, options.source, state, left)
+                        ],
                     )
                     for one in picked
                 ]

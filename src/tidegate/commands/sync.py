@@ -11,7 +11,15 @@ from functools import partial
 from tidegate import engine
 from tidegate.call import Call
 from tidegate.commands.finding import Found, check_names, entries_of, find_tables
-from tidegate.commands.loading import Request, load_group, log, read_states, record_failure, state_schema
+from tidegate.commands.loading import (
+    Request,
+    load_group,
+    log,
+    read_all_states,
+    read_states,
+    record_failure,
+    state_schema,
+)
 from tidegate.commands.outcome import Outcome, carrying_a_result, conclude
 from tidegate.errors import Blocked, BusyError, Error, LoadError, UsageError
 from tidegate.flow import Flow
@@ -78,7 +86,7 @@ def _acknowledge(runner: Runner) -> None:
     if runner.interrupted or not runner.feeds.all():
         return
     try:
-        states = read_states(runner, runner.link.target())
+        states = read_all_states(runner, runner.link.target())
         with ThreadPoolExecutor(1) as pool:
             if runner.target.is_file:  # after a large change, closing it takes as long as telling the source
                 pool.submit(runner.link.target.close)

@@ -119,6 +119,8 @@ def read_call(command: str, call: Call) -> Pipeline:
         raise UsageError(
             f"{command} needs {names}, as arguments or in {file.path or FILE_NAME}. See tidegate {command} --help."
         )
+    if needs_source and source.is_lake:
+        raise UsageError(f'"{source}" is Delta Lake, which can be a target, but not a source.', "bad_endpoint")
     if target.is_fetched:
         what = "A function" if target.function else f'"{target}" is not a database. It'
         raise UsageError(f"{what} can be a source, but not a target.", "bad_endpoint")

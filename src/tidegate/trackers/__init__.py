@@ -19,7 +19,7 @@ from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
-from tidegate.changes import Changes
+from tidegate.changes import Changes, Position
 from tidegate.flow import Flow
 from tidegate.job import Job
 from tidegate.readers import Reader
@@ -41,6 +41,17 @@ def mark(source: Source, job: Job) -> Read:
         source, job
     )
     return read
+
+
+def before_ranges(source: Source, job: Job) -> Position:
+    """A position from which the tracker finds whatever changes from now on, whenever each row is read."""
+    if own := _part(job.flow.track, "before_ranges"):
+        return dict(own(source, job))
+    read = mark(source, job)
+    with source.snapshot([job.flow.table]) as snapshot:
+        position = read(snapshot).position or {}
+    # A cursor's digests say that rows are as this snapshot had them, and the ranges will not be read in it.
+    return {name: value for name, value in position.items() if name != "window"}
 
 
 def check(source: Source, flow: Flow) -> None:

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import base64
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from zlib import crc32
 
 from tidegate.changes import Changes, Position
-from tidegate.filters import EVERYTHING, NOTHING, Ranges, in_ranges
+from tidegate.filters import EVERYTHING, NOTHING, Filter, Ranges, in_ranges
 from tidegate.job import Job
-from tidegate.schema import Column
+from tidegate.schema import Column, Table
 from tidegate.source import Snapshot, Source
 from tidegate.trackers.ranges import even_ranges, hashed_ranges, is_shared, still_splits
 
 _ENTRY = struct.Struct("<qQ")  # a range's number and digest
+_SUMMED = 2**63  # digests add up modulo this in every database
 _GROWTH = 4  # the table is split anew once it has grown or shrunk this many times
 
 
@@ -23,12 +24,14 @@ def mark(source: Source, job: Job) -> Callable[[Snapshot], Changes]:
     return lambda snapshot: _read(snapshot, job)
 
 
-def _digests(snapshot: Snapshot, job: Job, ranges: Ranges, columns: Sequence[Column]) -> dict[int, tuple[int, int]]:
-    found = snapshot.summarize(job.flow.table, ranges, snapshot.dialect.digest(columns), EVERYTHING)
+def _digests(
+    snapshot: Snapshot, table: Table, ranges: Ranges, columns: Sequence[Column], rows: Filter = EVERYTHING
+) -> dict[int, tuple[int, int]]:
+    found = snapshot.summarize(table, ranges, snapshot.dialect.digest(columns), rows)
     return {number: (count, (digest + count) % 2**64) for number, (count, digest) in found.items()}
 
 
-def _stored_ranges(snapshot: Snapshot, job: Job, position: Position) -> Ranges | None:
+def stored_ranges(snapshot: Snapshot, job: Job, position: Position) -> Ranges | None:
     """The split that the stored digests belong to, if they can still be compared."""
     if "digests" not in position or not {column.name for column in job.layout.reads} >= set(position["columns"]):
         return None
@@ -45,9 +48,12 @@ def _compare(
 
     Compared over the columns of the last run, so that a new column alone reads nothing.
     """
-    now = _digests(snapshot, job, ranges, [one for one in job.layout.reads if one.name in position["columns"]])
+    now = _digests(
+        snapshot, job.flow.table, ranges, [one for one in job.layout.reads if one.name in position["columns"]]
+    )
     before = _unpack(position["digests"])
-    return now, {number for number in before.keys() | now if before.get(number) != now.get(number, (0, None))[1]}
+    alike = {number for number in before.keys() & now if (before[number] - now[number][1]) % _SUMMED == 0}
+    return now, (before.keys() | now) - alike
 
 
 def _pack(digests: Mapping[int, int]) -> str:
@@ -61,7 +67,7 @@ def _unpack(text: str) -> dict[int, int]:
 def _read(snapshot: Snapshot, job: Job) -> Changes:
     previous, columns = job.position or {}, job.layout.reads
     names = [column.name for column in columns]
-    ranges = None if job.restart else _stored_ranges(snapshot, job, previous)
+    ranges = None if job.restart else stored_ranges(snapshot, job, previous)
     changes = Changes(EVERYTHING, "no digests are stored for these columns", gap=True)
     if ranges:
         now, changed = _compare(snapshot, job, ranges, previous)
@@ -80,10 +86,39 @@ def _read(snapshot: Snapshot, job: Job) -> Changes:
     if ranges is None:
         split_at = snapshot.count(job.flow.table)
         ranges = even_ranges(snapshot, job, split_at)
-        now = _digests(snapshot, job, ranges, columns)
+        now = _digests(snapshot, job.flow.table, ranges, columns)
     packed = _pack({number: digest for number, (_, digest) in now.items()})
-    position = {"ranges": asdict(ranges), "rows": split_at, "columns": names, "digests": packed}
-    return replace(changes, position=position, watermark=f"{crc32(packed.encode()):08x}")
+    return replace(
+        changes, position=_position(job, ranges, split_at, packed), watermark=f"{crc32(packed.encode()):08x}"
+    )
+
+
+def _position(job: Job, ranges: Ranges, rows: int, digests: str) -> Position:
+    return {
+        "ranges": asdict(ranges),
+        "rows": rows,
+        "columns": [one.name for one in job.layout.reads],
+        "digests": digests,
+    }
+
+
+def before_ranges(source: Source, job: Job) -> Position:
+    """With no digests yet: each key range is digested as it is read, by `of_part`, and `joined` adds them up."""
+    with source.snapshot([job.flow.table]) as snapshot:
+        rows = snapshot.count(job.flow.table)
+        return _position(job, even_ranges(snapshot, job, rows), rows, "")
+
+
+def of_part(snapshot: Snapshot, table: Table, columns: Sequence[Column], ranges: Ranges, rows: Filter) -> str:
+    return _pack({number: digest for number, (_, digest) in _digests(snapshot, table, ranges, columns, rows).items()})
+
+
+def joined(position: Position, parts: Iterable[str]) -> Position:
+    sums: dict[int, int] = {}
+    for part in parts:
+        for number, digest in _unpack(part).items():
+            sums[number] = (sums.get(number, 0) + digest) % 2**64
+    return position | {"digests": _pack(sums)}
 
 
 def unsettled(snapshot: Snapshot, job: Job, position: Position) -> Position:
@@ -91,7 +126,7 @@ def unsettled(snapshot: Snapshot, job: Job, position: Position) -> Position:
 
     Were the source then changed back, they would hide it. So each range that differs now is due in any case.
     """
-    ranges = _stored_ranges(snapshot, job, position)
+    ranges = stored_ranges(snapshot, job, position)
     if ranges is None:
         return {}
     _, changed = _compare(snapshot, job, ranges, position)

@@ -159,7 +159,7 @@ def _deletes_what_it_wrote(job: Job, events: Events) -> bool:
 def _left_out(job: Job, passage: Passage, unchanged: frozenset[str]) -> str | None:
     """The target has such a value only if it holds every row, once, and as it is. A repair may not rely on that."""
     flow = job.flow
-    is_copy = flow.is_keyed and not (flow.transform or flow.table.where or job.restart)
+    is_copy = flow.is_keyed and not (flow.transform or flow.table.where or job.restart or job.is_ahead)
     is_settled = passage.attached == NOTHING and not any(column.is_retyped for column in job.layout.columns)
     if unchanged and not (is_copy and is_settled and (flow.reader.consumes or flow.keeps_states)):
         return f'the log leaves out unchanged values of "{min(unchanged)}" (REPLICA IDENTITY FULL would keep them)'

@@ -35,6 +35,7 @@ class MySQLDialect(Dialect):
     text_type = "CHAR"
     highest_first = "DESC"
     knows_zones = False  # only if its zone tables were loaded, and then only from 1970 to 2038
+    casts_binary = False
     has_md5 = False  # MySQL 9.6 dropped it
 
     @property

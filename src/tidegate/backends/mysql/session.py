@@ -43,6 +43,8 @@ def writing(connection: Connection) -> Iterator[MySQLSession]:
 
 
 class MySQLSession(MySQLSnapshot, Transaction):
+    can_rename = False  # that would commit, and the state with it, before the table is in place
+
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection)
         self.dialect = replace(connection.dialect, stand_ins={})
@@ -121,7 +123,8 @@ class MySQLSession(MySQLSnapshot, Transaction):
             self._stages.create(name, definition)
 
     def prepare_lookup(self, relation: str, names: Sequence[str]) -> None:
-        self._stages.index(relation, names)
+        if not relation.startswith('"'):  # a durable stage has its key
+            self._stages.index(relation, names)
 
     def ensure_schema(self, name: str) -> None:
         if not self.query(f"SELECT 1 FROM information_schema.schemata WHERE schema_name = {self.dialect.text(name)}"):
@@ -137,6 +140,9 @@ class MySQLSession(MySQLSnapshot, Transaction):
         if name.name.endswith(" ") or max(name.name) > "\uffff" or len(re.sub(r"(?a)\W", "@0000", name.name)) > 240:
             raise LoadError(f'MySQL takes no table named "{name.name}". Give it another name with --into.', "bad_name")
         self._side.execute(f"CREATE TABLE {self._shadow(name)} {definition}")
+
+    def drop_table(self, name: TableName) -> None:
+        self._side.execute(f"DROP TABLE IF EXISTS {self.dialect.table(name)}")
 
     def _shadow(self, name: TableName) -> str:
         """From now on, the name stands for its shadow."""

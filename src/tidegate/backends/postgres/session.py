@@ -15,7 +15,7 @@ from tidegate.changes import Batches, Chunk
 from tidegate.dialect import listed, quote
 from tidegate.errors import LoadError, Transient, UsageError
 from tidegate.filters import NOTHING, Filter, Ranges
-from tidegate.schema import NUMBERS, Column, Kind, Table, TableName, Type
+from tidegate.schema import NUMBERS, OWN_PREFIX, Column, Kind, Table, TableName, Type
 from tidegate.source import Row
 from tidegate.streams import read_ahead
 from tidegate.target import Index, Transaction, being_loaded, index_name
@@ -59,11 +59,20 @@ class PostgresSession(Transaction):
         return hides
 
     def estimate(self, table: Table) -> int | None:
+        return self._size(table, row_bytes=100)
+
+    def _size(self, table: Table, row_bytes: int) -> int | None:
+        """`row_bytes` serves for a table that was never analyzed."""
         oids = ", ".join([catalog.oid_of(table), *map(str, table.parts)])
-        # A table that was never analyzed has a size all the same; a hundred bytes a row is near enough.
-        rows = "CASE WHEN reltuples > 0 THEN reltuples ELSE pg_relation_size(oid) / 100 END"
+        pages = "pg_relation_size(oid) / current_setting('block_size')::int"
+        guess = f"pg_relation_size(oid) / {row_bytes}"
+        rows = f"CASE WHEN reltuples > 0 AND relpages > 0 THEN reltuples / relpages * ({pages}) ELSE {guess} END"
         found = self.query(f"SELECT sum({rows}) FROM pg_class WHERE oid IN ({oids}) AND relkind IN ('r', 'm')")[0][0]
-        return None if found is None else int(found)
+        return None if found is None else round(found)
+
+    def exceeds(self, table: Table, rows: Filter, count: int) -> bool:
+        most = self._size(table, row_bytes=28)  # the least that a row takes
+        return (most is None or most * 1.25 >= count or count < _SAMPLE_ROWS) and super().exceeds(table, rows, count)
 
     def share(self, table: Table, rows: Filter) -> float:
         size = self.estimate(table) or 0
@@ -143,6 +152,11 @@ class PostgresSession(Transaction):
         self.execute(f"CREATE TABLE {self.dialect.table(name)} ({definitions}){room}")
         self._created.add(self.dialect.table(name))
 
+    def rename_table(self, table: Table, name: TableName) -> None:
+        index = self.dialect.table(TableName(name.schema, index_name(table.name)))
+        super().rename_table(table, name)
+        self.execute(f"ALTER INDEX IF EXISTS {index} RENAME TO {quote(index_name(name))}")
+
     def create_temporary(self, name: str, definition: str) -> None:
         ending = f"{definition} ON COMMIT DROP" if definition.startswith("(") else f"ON COMMIT DROP {definition}"
         super().create_temporary(name, ending)
@@ -193,7 +207,7 @@ class PostgresSession(Transaction):
             return
         name, columns = quote(index_name(table.name)), listed(index.columns)
         self.execute("SET LOCAL maintenance_work_mem = '256MB'")
-        if index.primary and self.relation(table) in self._created:
+        if index.primary and (self.relation(table) in self._created or table.name.name.startswith(OWN_PREFIX)):
             self.execute(f"ALTER TABLE {self.relation(table)} ADD CONSTRAINT {name} PRIMARY KEY ({columns})")
         else:
             unique = "UNIQUE" if index.unique else ""

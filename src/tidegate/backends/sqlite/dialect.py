@@ -58,6 +58,8 @@ def is_floating(native: str) -> bool:
 class SQLiteDialect(Dialect):
     name = "sqlite"
     title = "SQLite"
+    seeks_rows = True
+    casts_binary = False
 
     def local_name(self, name: TableName) -> str:
         """SQLite has no schemas, so a table of another schema carries it in its name."""

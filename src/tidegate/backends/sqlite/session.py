@@ -152,11 +152,17 @@ class SQLiteSession(Transaction):
         key = f", PRIMARY KEY ({listed(index.columns)})" if index.primary else ""
         self.execute(f"CREATE TABLE {self.dialect.table(name)} ({self.definitions(columns)}{key})")
 
+    def rename_table(self, table: Table, name: TableName) -> None:
+        self.execute(f"DROP INDEX IF EXISTS {quote(index_name(table.name))}")  # it cannot be renamed, so is made anew
+        self.execute(f"ALTER TABLE {self.relation(table)} RENAME TO {quote(self.dialect.local_name(name))}")
+
     def create_temporary(self, name: str, definition: str) -> None:
         super().create_temporary(name, definition)
         self.temporaries.append(name)
 
     def prepare_lookup(self, relation: str, names: Sequence[str]) -> None:
+        if relation not in self.temporaries:  # a durable stage has its key
+            return
         self.execute(f"CREATE INDEX IF NOT EXISTS {relation}_lookup ON {relation} ({listed(names)})")
         self.execute(f"ANALYZE temp.{relation}")
 
