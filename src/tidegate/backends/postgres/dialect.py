@@ -63,6 +63,7 @@ def type_of(name: str, modifier: int, money_scale: int) -> Type:
 class PostgresDialect(Dialect):
     name = "postgres"
     title = "PostgreSQL"
+    seeks_rows = True
 
     def fold(self, name: str) -> str:
         return name.encode()[:63].decode(errors="ignore")
