@@ -5,6 +5,8 @@ import json
 import os
 import platform
 import sys
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from benchmarks import environments, orders, report
@@ -15,7 +17,8 @@ from benchmarks.trial import Setup, Trial
 from tests.support.programs import MissingProgram
 from tests.support.server import PostgresServer
 
-TARGETS = ("duckdb", "postgres")
+DATABASES = ("duckdb", "postgres")
+TARGETS = (*DATABASES, "delta")
 TOOLS = ("tidegate", "floor", *PEERS)
 FEWEST_ROWS = 20_000  # the smallest change is one row in this many
 # The trial vacuums and checkpoints between runs, so that neither lands in one tool's time by chance.
@@ -32,6 +35,8 @@ def parse_arguments():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("--rows", type=int, default=orders.STANDARD_ROWS, help="rows in the table; changes scale with it (%(default)s)")
+    add("--size", type=int, action="append", help="rows of a table in scale; repeatable (--rows, and ten times that)")
+    add("--runs", type=int, default=500, help="runs in creep (%(default)s)")
     add("--repeat", type=int, default=1, help="passes of each suite; the median time is shown (%(default)s)")
     add("--suite", action="append", choices=SUITES, help="repeatable (all)")
     add("--target", action="append", choices=TARGETS, help="repeatable (all)")
@@ -42,6 +47,9 @@ def parse_arguments():
     arguments = parser.parse_args()
     if arguments.rows < FEWEST_ROWS or arguments.repeat < 1:
         parser.error(f"--rows must be at least {FEWEST_ROWS}, and --repeat at least 1")
+    arguments.size = tuple(set(arguments.size or (arguments.rows, arguments.rows * 10)))
+    if min(arguments.size) < arguments.rows // 10 or arguments.runs < 10:
+        parser.error("--size must be at least a tenth of --rows, and --runs at least 10")
     return arguments
 
 
@@ -51,7 +59,8 @@ def prepare(arguments, suites):
         environments.prepare_tidegate()
     needs_peers = any(peer in tools for suite in suites.values() for peer in suite.PEERS)
     peers_python = environments.prepare_peers(arguments.peers_python) if needs_peers else None
-    return Setup(arguments.rows, tuple(dict.fromkeys(arguments.target or TARGETS)), tools, peers_python)
+    targets = tuple(dict.fromkeys(arguments.target or TARGETS))
+    return Setup(arguments.rows, targets, tools, peers_python, arguments.size, arguments.runs)
 
 
 def describe(server, arguments):
@@ -66,8 +75,11 @@ def describe(server, arguments):
 
 
 def run_pass(suite, server, template, setup):
+    targets = tuple(target for target in setup.targets if target in getattr(suite, "TARGETS", DATABASES))
+    if not targets:
+        return []
     cases = []
-    with Trial(server, template, setup) as trial:
+    with Trial(server, template, replace(setup, targets=targets)) as trial:
         for case in suite.run(trial):
             print(f"done: {case.name}, into {case.target}", file=sys.stderr)
             cases.append(case)
@@ -83,8 +95,12 @@ def main():
         print(", ".join(f"{name}: {value}" for name, value in conditions.items()))
         if setup.rows != orders.STANDARD_ROWS:
             print(f"The goals are set for {orders.STANDARD_ROWS:,} rows.")
-        template = server.new_database()
-        orders.create(template, setup.rows)
+
+        @cache
+        def template():
+            database = server.new_database()
+            orders.create(database, setup.rows)
+            return database
 
         records = {}
         for name, suite in suites.items():

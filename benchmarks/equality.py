@@ -22,10 +22,11 @@ def digest(database, table="orders"):
 
     The weight ties a value to its row, so values that swapped rows show too.
     """
+    kind = "postgres" if database.kind == "postgres" else "duckdb"  # which also reads a Delta table
     numbers = (
         EITHER_ENGINE
-        | {"note": TEXT[database.kind].format("note")}
-        | {column: INSTANT[database.kind].format(column) for column in ("created_at", "updated_at")}
+        | {"note": TEXT[kind].format("note")}
+        | {column: INSTANT[kind].format(column) for column in ("created_at", "updated_at")}
     )
     sums = {"row count": "count(*)"}
     for column, number in numbers.items():

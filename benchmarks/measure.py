@@ -19,7 +19,7 @@ class BenchmarkError(Exception):
 @dataclass(frozen=True)
 class Timing:
     seconds: float
-    megabytes: float  # the peak of the largest process; the server's memory is not counted
+    megabytes: float | None = None  # the peak of the largest process; the server's memory is not counted
     read: int | None = None  # rows fetched from the source, where the tool tells
 
 

@@ -27,7 +27,7 @@ SELECT id, noise % 200000, (ARRAY{statuses})[noise % 5 + 1],
        (noise % 999983) * 0.01, noise % 19 + 1, CASE WHEN noise % 11 > 0 THEN 'ref ' || md5(id::text) END,
        noise % 3 > 0, stamp::date, stamp, stamp
 FROM (SELECT id, abs(hashint8(id)::bigint) AS noise, {stamp} AS stamp
-      FROM generate_series({first}::bigint, {last}) AS id) AS seeds"""
+      FROM generate_series({first}::bigint, {last}) AS id OFFSET 0) AS seeds"""
 # Each changed row gets its own stamp. One stamp for all would have dlt re-read the whole batch as ties next time.
 NOW = "clock_timestamp()"
 
@@ -39,6 +39,7 @@ class Change:
     changed: int
     deleted: int = 0
     percent_updated: int = 0  # of all rows, besides
+    is_recent: bool = False  # the updates are of the newest rows instead
 
     def __str__(self):
         if not (self.changed or self.deleted):
@@ -51,11 +52,19 @@ def create(database, rows):
     stamp = f"now() - interval '366 days' + id * (interval '365 days' / {rows})"
     database.run(CREATE)
     database.run(INSERT.format(statuses=STATUSES, stamp=stamp, first=1, last=rows))
-    database.run("ALTER TABLE orders ADD PRIMARY KEY (id); CREATE INDEX ON orders (updated_at)")
+    database.run(
+        "SET maintenance_work_mem = '1GB'; ALTER TABLE orders ADD PRIMARY KEY (id); CREATE INDEX ON orders (updated_at)"
+    )
     database.run("VACUUM ANALYZE orders")
 
 
 def apply(database, change, transactions=1):
+    write(database, change, transactions)
+    # To clean an index is to read all of it, which only a large share of dead rows is worth.
+    database.run(f"VACUUM (ANALYZE, INDEX_CLEANUP {change.percent_updated > 0}) orders")
+
+
+def write(database, change, transactions=1):
     last = database.value("SELECT max(id) FROM orders")
     for part in range(transactions):
         with database.transaction() as connection:
@@ -64,7 +73,6 @@ def apply(database, change, transactions=1):
                     raise BenchmarkError(f"a change meant for {intended} rows touched {touched}: {statement}")
     if change.percent_updated:
         database.run(f"UPDATE orders SET amount = amount + 1 WHERE mod(id, 100) < {change.percent_updated}")
-    database.run("VACUUM ANALYZE orders")
 
 
 def _statements(change, last, part, parts):
@@ -74,6 +82,8 @@ def _statements(change, last, part, parts):
     def spread(count, offset):
         """Evenly spaced ids. Steps are even, so offsets 1 and 2 never pick the same row."""
         step, some = last // max(count, 1) // 2 * 2, share(count)
+        if change.is_recent:
+            step, offset = 2, last - 2 * count + offset
         return f"id IN (SELECT {offset} + n * {step}::bigint FROM generate_series({some.start}, {some.stop - 1}) AS n)"
 
     updates = change.changed // 2

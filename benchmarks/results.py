@@ -18,6 +18,7 @@ class Case:
     timings: dict[str, Timing | None]
     goals: tuple = ()
     note: str = ""
+    beside: str = FIRST_LOAD  # the name of its base: the case that it is compared with, into the same target
 
     def ratio(self, tool, other):
         """How many times as long as `other` the tool took."""
@@ -25,7 +26,7 @@ class Case:
         return ours.seconds / theirs.seconds if ours and theirs else None
 
 
-# Each goal's `is_met(case, first_load)` is None where something that it needs was not measured.
+# Each goal's `is_met(case, base)` is None where something that it needs was not measured.
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class FasterThan:
     def __str__(self):
         return f"faster than {self.peer}" if self.times == 1 else f"{self.times:g}x {self.peer}'s speed"
 
-    def is_met(self, case, first_load):
+    def is_met(self, case, base):
         ratio = case.ratio(self.peer, "tidegate")
         return None if ratio is None else ratio >= self.times
 
@@ -48,9 +49,14 @@ class ShareOfFirstLoad:
     def __str__(self):
         return f"at most {self.most:g}x the first load"
 
-    def is_met(self, case, first_load):
-        share = share_of_first_load(case, first_load)
+    def is_met(self, case, base):
+        share = share_of_base(case, base)
         return None if share is None else share <= self.most
+
+
+class TimesTheSmallest(ShareOfFirstLoad):
+    def __str__(self):
+        return f"at most {self.most:g}x the smallest table's time"
 
 
 @dataclass(frozen=True)
@@ -60,7 +66,7 @@ class ReadsAtMost:
     def __str__(self):
         return f"reads at most {self.rows:,}"
 
-    def is_met(self, case, first_load):
+    def is_met(self, case, base):
         timing = case.timings["tidegate"]
         return timing and timing.read <= self.rows
 
@@ -72,7 +78,7 @@ class MemoryUnder:
     def __str__(self):
         return f"under {self.megabytes} MB"
 
-    def is_met(self, case, first_load):
+    def is_met(self, case, base):
         timing = case.timings["tidegate"]
         return timing and timing.megabytes < self.megabytes
 
@@ -84,7 +90,7 @@ class Drains:
     def __str__(self):
         return "60,000 a second, or 40% of the floor's rate"
 
-    def is_met(self, case, first_load):
+    def is_met(self, case, base):
         timing = case.timings["tidegate"]
         return timing and (self.changes / timing.seconds >= 60_000 or (case.ratio("floor", "tidegate") or 0) >= 0.4)
 
@@ -99,16 +105,16 @@ class Holds:
     def __str__(self):
         return self.text
 
-    def is_met(self, case, first_load):
+    def is_met(self, case, base):
         return self.outcome
 
 
 SMALL_MEMORY = MemoryUnder(400)
 
 
-def share_of_first_load(case, first_load):
-    ours, first = case.timings["tidegate"], first_load.timings["tidegate"]
-    return ours.seconds / first.seconds if ours and first else None
+def share_of_base(case, base):
+    ours, theirs = case.timings["tidegate"], base and base.timings["tidegate"]
+    return ours.seconds / theirs.seconds if ours and theirs else None
 
 
 def summarise(passes):
@@ -128,6 +134,6 @@ def _fold(timings):
         return None
     return Timing(
         seconds=statistics.median(timing.seconds for timing in timings),
-        megabytes=max(timing.megabytes for timing in timings),
+        megabytes=max((timing.megabytes for timing in timings if timing.megabytes), default=None),
         read=max((timing.read for timing in timings if timing.read is not None), default=None),
     )

@@ -4,12 +4,15 @@ import shutil
 import sys
 import tempfile
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from benchmarks import orders, tools
 from benchmarks.equality import digest, require_equal
+from benchmarks.lake import Lake
 from tests.support.databases import Database, DuckDB
+from tests.support.server import PostgresServer
 from tests.support.waiting import wait_for
 
 
@@ -19,6 +22,8 @@ class Setup:
     targets: tuple[str, ...]
     tools: tuple[str, ...]
     peers_python: Path | None
+    sizes: tuple[int, ...]
+    runs: int
 
 
 @dataclass(frozen=True)
@@ -33,12 +38,22 @@ class Copy:
     def table(self):
         return f"{tools.DLT_SCHEMA}.orders" if self.tool == "dlt" else "orders"
 
+    def megabytes(self):
+        """On disk. Of a Delta table, only the files of its current version: VACUUM removes the others."""
+        if self.database.kind == "postgres":
+            return self.database.value("SELECT pg_database_size(current_database())") / 1e6
+        files = self.database.files() if self.database.kind == "delta" else [self.database.path]
+        return sum(path.stat().st_size for path in files) / 1e6
+
 
 class Trial:
-    """Everything that it makes is removed at the end of its `with` block."""
+    """Everything that it makes is removed at the end of its `with` block.
+
+    `template()` gives a database to copy the source from. With None, the source is generated.
+    """
 
     def __init__(self, server, template, setup):
-        self.server = server
+        self.server = self._target_server = server
         self.setup = setup
         self._template = template
         self._copies = {}
@@ -46,20 +61,37 @@ class Trial:
 
     def __enter__(self):
         self.folder = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="tidegate-benchmark-")))
-        self.source = self._new_database(f"TEMPLATE {self._template.name}")
-        self._expected = digest(self.source)
+        self._expected = None
         self._window = "true"
         return self
 
     def __exit__(self, *_):
         self._cleanup.close()
 
+    @cached_property
+    def source(self):
+        if self._template:
+            return self._new_database(self.server, f"TEMPLATE {self._template().name}")
+        source = self._new_database(self.server)
+        orders.create(source, self.setup.rows)
+        return source
+
+    def apart(self, rows):
+        """A trial with a table of this size, and a server for its targets: the source's log then has only its own."""
+        trial = Trial(self.server, None, replace(self.setup, rows=rows))
+        if "postgres" in self.setup.targets:
+            trial._target_server = trial._cleanup.enter_context(PostgresServer(**self.server.settings))
+        return trial
+
     def copy(self, tool, target):
         """The tool's own target of that kind, which is empty until the tool first runs."""
         if (tool, target) not in self._copies:
             folder = self.folder / f"{tool}-{target}"
             folder.mkdir()
-            database = self._new_database() if target == "postgres" else DuckDB(folder / "warehouse.duckdb")
+            if target == "postgres":
+                database = self._new_database(self._target_server)
+            else:
+                database = Lake(folder / "lake") if target == "delta" else DuckDB(folder / "warehouse.duckdb")
             self._copies[tool, target] = Copy(tool, database, folder)
         return self._copies[tool, target]
 
@@ -67,13 +99,15 @@ class Trial:
         """Have the tool's next run start from an empty target."""
         if copy := self._copies.pop((tool, target), None):
             shutil.rmtree(copy.folder)
+            if target == "postgres":
+                self._target_server.drop_database(copy.database)
 
     def change(self, change, transactions=1):
         newest = self.source.value("SELECT max(updated_at)::text FROM orders")
         self._window = f"updated_at > '{newest}'"
         if change != orders.Change(0):
             orders.apply(self.source, change, transactions)
-            self._expected = digest(self.source)
+            self._expected = None
 
     def drop_slots(self, names):
         ours = "FROM pg_replication_slots WHERE slot_name = ANY(%s)"
@@ -83,14 +117,15 @@ class Trial:
     def shrink(self, rows):
         self.source.run(f"DELETE FROM orders WHERE id > {rows}")
         self.source.run("VACUUM FULL ANALYZE orders")
-        self._expected = digest(self.source)
+        self._expected = None
 
     def time(self, tool, target, run):
         """The timing of `run(copy)`, or None if the tool is left out."""
         if tool not in self.setup.tools:
             return None
         copy = self.copy(tool, target)
-        self.server.database().run("CHECKPOINT")  # or this tool would pay for the writes of the one before
+        for server in {self.server, self._target_server}:
+            server.database().run("CHECKPOINT")  # or this tool would pay for the writes of the one before
         timing = run(copy)
         print(f"  {tool:8} {target:8} {timing.seconds:6.2f} s {timing.megabytes:5.0f} MB", file=sys.stderr)
         return timing
@@ -101,10 +136,23 @@ class Trial:
         if timing:
             copy = self.copy(tool, target)
             found = digest(copy.database, f"(SELECT * FROM {copy.table} WHERE {current}) AS current_rows")
+            self._expected = self._expected or digest(self.source)
             require_equal(self._expected, found, f"{tool}'s copy in {target}")
             if target == "postgres":
                 copy.database.run(f"ANALYZE {copy.table}")  # as autovacuum would, before the next run
         return timing
+
+    def spot_check(self, copies):
+        """For a table too large to sum up whole: its count, every changed row, and one in 97 of the others."""
+        since = self.source.value("SELECT (now() - interval '12 hours')::text")
+        some = f"(SELECT * FROM orders WHERE id % 97 = 0 OR updated_at > TIMESTAMPTZ '{since}') AS checked"
+
+        def summary(database):
+            return digest(database, some) | {"the count of all rows": database.count("orders")}
+
+        expected = summary(self.source)
+        for copy in copies:
+            require_equal(expected, summary(copy.database), f"{copy.tool}'s copy in {copy.database.kind}")
 
     def floor(self, target):
         """What psql takes to read the rows of the last change, or all rows before any change.
@@ -115,7 +163,7 @@ class Trial:
             return self.load("floor", target, lambda copy: tools.psql_pipe(self.source, copy))
         return self.time("floor", target, lambda copy: tools.psql_read(self.source, copy.folder, self._window))
 
-    def _new_database(self, options=""):
-        database = self.server.new_database(options=options)
-        self._cleanup.callback(self.server.drop_database, database)
+    def _new_database(self, server, options=""):
+        database = server.new_database(options=options)
+        self._cleanup.callback(server.drop_database, database)
         return database

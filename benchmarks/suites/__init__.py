@@ -1,8 +1,11 @@
-"""A suite is a module whose `run(trial)` yields cases, and whose `PEERS` names the tools that it needs installed."""
+"""A suite is a module whose `run(trial)` yields cases, and whose `PEERS` names the tools that it needs installed.
 
-from benchmarks.suites import cursor, files, follow, full_path, history, log, mirror, mysql
+Its `TARGETS`, if it has any, take the place of DuckDB and PostgreSQL.
+"""
+
+from benchmarks.suites import creep, cursor, files, follow, full_path, history, log, mirror, mysql, scale
 
 SUITES = {
     suite.__name__.rpartition(".")[2]: suite
-    for suite in (cursor, mirror, history, full_path, log, follow, mysql, files)
+    for suite in (cursor, mirror, history, full_path, log, follow, mysql, files, scale, creep)
 }
