@@ -10,7 +10,6 @@ from tests.scenes import ITEMS, at_step, failure
 from tests.support.command import sync
 from tests.support.compare import assert_same
 from tests.support.waiting import wait_for
-from tidegate.backends.duckdb import connection as duckdb_connection
 
 BULK = "INSERT INTO items SELECT n, repeat('x', 1000) FROM generate_series(10, 3000) n"
 
@@ -111,13 +110,6 @@ def test_attempts_are_bounded_and_their_pauses_grow(pg, pg_target, changed, capl
     first, second = pauses(caplog)
     assert first < second
     assert pg_target.value("SELECT last_value FROM attempts") == 3
-
-
-def test_duckdb_gets_more_memory_without_using_up_a_retry(pg, duck, monkeypatch):
-    monkeypatch.setitem(duckdb_connection._CONFIG, "memory_limit", "2MB")
-    monkeypatch.setattr(duckdb_connection, "_MEMORY_MB", 2)
-    pg.run(f"{ITEMS}; {BULK}")
-    assert sync(pg, duck, retries=0).inserted == 2994
 
 
 def test_a_full_server_disk_is_named_and_not_tried_again(pg, pg_target, changed):

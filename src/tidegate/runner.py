@@ -8,10 +8,13 @@ import random
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cached_property
 from typing import Self, TypeVar
 
+from tidegate import memory
 from tidegate.backends import Access, Endpoint
+from tidegate.backends.budgeting import budget
 from tidegate.errors import Blocked, BusyError, Error, FileHeld, LoadError, Remedied, Transient, Unreachable
 from tidegate.events import emit
 from tidegate.options import RunOptions
@@ -75,7 +78,12 @@ class Link:
 
 
 class Runner:
-    def __init__(self, source: Endpoint, target: Endpoint, access: Access, options: RunOptions) -> None:
+    def __init__(
+        self, source: Endpoint, target: Endpoint, access: Access, options: RunOptions, compares: bool = False
+    ) -> None:
+        room = budget(source, target, access, options, compares or options.verify)
+        options = replace(options, jobs=room.jobs) if room else options
+        self._within_budget = memory.within(room)
         self.source, self.target, self.access, self.options = source, target, access, options
         self.answered: set[Endpoint] = set()
         # What outlasted one table's attempts is not waited for again by each of the other tables.
@@ -94,6 +102,7 @@ class Runner:
         self._pace = Pace(options.rate_limit, self._wait) if options.rate_limit else None
 
     def __enter__(self) -> Self:
+        self._within_budget.__enter__()
         return self
 
     def __exit__(self, *problem: object) -> None:
@@ -102,6 +111,7 @@ class Runner:
         for link in self._links:
             link.source.close()
             link.target.close()
+        self._within_budget.__exit__(None, None, None)
 
     def reader(self, pipeline: str) -> Reader:
         """Known without creating a file that is missing."""
@@ -197,7 +207,7 @@ class Runner:
             finally:
                 done.set()
 
-        self._links += [Link(self) for _ in range(min(jobs, len(items)) - len(self._links))]
+        self._links += [Link(self) for _ in range(min(jobs, self.options.jobs, len(items)) - len(self._links))]
         unstarted = [(link, threading.Lock(), threading.Event()) for link in self._links[: len(items)]]
         endings = [done for _, _, done in unstarted]
         while True:

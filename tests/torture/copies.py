@@ -25,7 +25,7 @@ class Copy:
     saves: int = 0  # how often the position was saved
     recorded: int = 0  # the successful runs in `_tidegate_runs`
     position: tuple = ()
-    strays: tuple[str, ...] = ()  # tables that are neither the copy nor the state
+    strays: tuple[str, ...] = ()  # tables that are neither the copy, the state nor a stage that may be resumed
 
     def records(self):
         return [dict(zip(self.columns, row, strict=True)) for row in self.rows.elements()]
@@ -39,7 +39,7 @@ def read_copy(target, table):
         def ask(sql):
             return connection.execute(sql).fetchall()
 
-        tables = {name for (name,) in ask(target._table_names)}
+        tables = {name for (name,) in ask(target._table_names) if not name.startswith("_tidegate_load_")}
         found = {"strays": tuple(sorted(tables - {table, "_tidegate_state", "_tidegate_runs"}))}
         if table in tables:
             names = tuple(column[0] for column in connection.execute(f"SELECT * FROM {table} LIMIT 0").description)

@@ -22,7 +22,6 @@ from tidegate import failpoints
 from tidegate.backends.postgres.database import Postgres
 from tidegate.backends.postgres.log import journal
 from tidegate.commands import following
-from tidegate.progress import Progress
 from tidegate.source import OpenTransactions
 
 ROUNDS = 3  # after which a loader that follows is stopped
@@ -65,7 +64,7 @@ def load(request, pipe):
         if next(rounds) == ROUNDS:
             raise KeyboardInterrupt
 
-    failpoints.reach, Progress.round, following._FILE_PAUSE = reach, count, 0
+    failpoints.reach, tidegate._Rounds.round, following._FILE_PAUSE = reach, count, 0
     if request["number"] % 2:  # so small a log would never be streamed
         journal._MOST_PEEKED = -1
     logging.getLogger("tidegate").addFilter(notice)

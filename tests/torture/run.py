@@ -159,7 +159,9 @@ class _Episode:
         figures, trial, chance = self._rig.figures, self._trial, self._random.random
         goal = figures.kills + kills
         with self._writers:
-            if chance() < 0.5:  # or the first load is a victim like any other
+            if (
+                chance() < 0.5 and "range_rows" not in trial.scenario.options
+            ):  # or the first load is a victim like any other
                 self._round()
             while figures.kills < goal and not trial.violations and len(self._story) < 20 * kills + 20:
                 self._round(self._kill() if chance() < KILL_SHARE else None, self._fault())

@@ -28,6 +28,7 @@ class Scenario:
 # With no look-back, only the list of open transactions stands between a slow writer and a lost row.
 STAMP = {"cursor": "updated_at", "lookback": "0s"}
 FLAG = {"track": "flag", "flag": "synced"}
+RANGES = {"range_rows": 60, "jobs": 2}
 
 SCENARIOS = {
     scenario.name: scenario
@@ -56,5 +57,8 @@ SCENARIOS = {
         Scenario("changelog-mark", {"track": "changelog", "deletes": "mark"}),
         Scenario("flag", FLAG),
         Scenario("flag-apply", FLAG | {"deletes": "apply"}),
+        Scenario("ranges-stamp", STAMP | {"deletes": "apply"} | RANGES),
+        Scenario("ranges-log", {"track": "log"} | RANGES),
+        Scenario("ranges-full", {"track": "full"} | RANGES),
     )
 }

@@ -15,7 +15,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NoReturn
 
-from tidegate import events
+from tidegate import events, memory
 from tidegate.call import Call
 from tidegate.cli import arguments, logs, output
 from tidegate.errors import Error, mask
@@ -154,6 +154,7 @@ def _run(words: list[str]) -> tuple[Result[Any] | None, int]:
 def main() -> int:
     # Imports make many objects that all stay, and collecting among them is a tenth of a short run.
     gc.set_threshold(200_000)
+    memory.choose_allocator()
     words = sys.argv[1:]
     for number in (signal.SIGTERM, signal.SIGINT):  # a shell starts background jobs with SIGINT ignored
         signal.signal(number, _interrupt)
