@@ -8,6 +8,7 @@ from contextlib import closing
 from typing import TYPE_CHECKING
 
 from tidegate.backends.brackets import bracketed, named
+from tidegate.backends.duckdb import merging
 from tidegate.backends.duckdb.connection import Connection
 from tidegate.backends.duckdb.dialect import MISFIT, DuckDBDialect, column_of
 from tidegate.changes import Batches, Chunk
@@ -16,11 +17,15 @@ from tidegate.errors import LoadError, UsageError
 from tidegate.schema import NUMBERS, OWN_PREFIX, Column, Kind, Table, TableName
 from tidegate.source import Row
 from tidegate.streams import read_ahead
-from tidegate.target import Transaction
+from tidegate.target import Transaction, Upsert
 from tidegate.values import Misfit
 
 if TYPE_CHECKING:
     import pyarrow as pa
+
+# To delete one row, DuckDB keeps a mark for each row of its vector until the checkpoint, and cannot spill them.
+_VECTOR_ROWS, _MARK_BYTES = 2048, 8
+_LARGE = 2_000_000  # rows, from which the marks are worth counting first
 
 
 class DuckDBSession(Transaction):
@@ -187,16 +192,41 @@ class DuckDBSession(Transaction):
                 f"ALTER TABLE {self.relation(table)} ALTER {quote(column.name)} TYPE {column.native} USING {value}"
             )
 
+    def _moves_rows(self, table: Table) -> bool:
+        """UPDATE rewrites every row group that it touches, while a delete only marks its row."""
+        return not table.keys and "rowid" not in map(self.dialect.fold, table.names)
+
+    def _delete_at(self, relation: str, rowids: str) -> int:
+        ((vectors,),) = self.query(f"SELECT count(DISTINCT rowid // {_VECTOR_ROWS}) FROM ({rowids})")
+        if not vectors:
+            return 0
+        self._connection.reserve(vectors * _VECTOR_ROWS * _MARK_BYTES)
+        return self.execute(f"DELETE FROM {relation} WHERE rowid IN ({rowids})")
+
+    def delete(self, relation: str, where: str) -> int:
+        is_large = self.query(f"SELECT count(*) > {_LARGE} FROM {relation}")[0][0]
+        if not is_large or any(self.dialect.fold(name) == "rowid" for name, *_ in self.query(f"DESCRIBE {relation}")):
+            return super().delete(relation, where)
+        doomed = self.temporary(f"AS SELECT t.rowid AS rowid FROM {relation} AS t WHERE {where}")
+        return self._delete_at(relation, f"SELECT rowid FROM {doomed}")
+
     def update(self, table: Table, values: Mapping[str, str], where: str, joined: str = "") -> int:
-        # UPDATE rewrites every row group that it touches, while a delete only marks its row.
-        if table.keys or "rowid" in map(self.dialect.fold, table.names):
+        if not self._moves_rows(table):
             return super().update(table, values, where, joined)
         outputs = ", ".join(f"{values.get(name, f't.{quote(name)}')} AS {quote(name)}" for name in table.names)
         others = f", {joined} AS s" if joined else ""
         changed = self.temporary(
             f"AS SELECT t.rowid AS rowid, {outputs} FROM {self.relation(table)} AS t{others} WHERE {where}"
         )
-        if not self.query(f"SELECT 1 FROM {changed} LIMIT 1"):
+        if not self._delete_at(self.relation(table), f"SELECT rowid FROM {changed}"):
             return 0
-        self.execute(f"DELETE FROM {self.relation(table)} WHERE rowid IN (SELECT rowid FROM {changed})")
         return self.execute(f"INSERT INTO {self.relation(table)} BY NAME SELECT * EXCLUDE (rowid) FROM {changed}")
+
+    def upsert(self, table: Table, rows: Upsert) -> tuple[int, int]:
+        if not self._moves_rows(table):
+            return super().upsert(table, rows)
+        pairs = merging.pair(self, table, rows)
+        updated = self._delete_at(self.relation(table), merging.changed(pairs))
+        if updated:
+            merging.insert_changed(self, table, rows, pairs)
+        return merging.insert_new(self, table, rows, pairs), updated

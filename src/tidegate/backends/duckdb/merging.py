@@ -1,0 +1,79 @@
+"""An upsert that reads next to nothing of the table but its key.
+
+DuckDB reads a column 2,048 rows at a time, so comparing a few scattered rows would decode the whole table. But one
+column that differs proves a row changed, and a change usually has such a column, like `updated_at`. Only the rows
+that it does not convict are compared in full.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tidegate.dialect import listed, quote
+from tidegate.schema import Column, Kind, Table
+from tidegate.target import Transaction, Upsert
+
+_SAMPLE, _MOST_SAMPLED = 256, 100_000  # pairs, and the staged rows among which they are looked for
+_BULKY = (Kind.TEXT, Kind.BINARY, Kind.JSON, Kind.LIST, Kind.OTHER)
+_PAIR, _STAGED, _CHANGED = "_tidegate_pair", "_tidegate_staged", "_tidegate_changed"
+
+
+def pair(session: Transaction, table: Table, rows: Upsert) -> str:
+    """A temporary table with each matched row's `rowid`, its staged row, and the values that the stage leaves alone."""
+    relation, differ = session.relation(table), session.dialect.differ
+    witnesses = _witnesses(session, relation, rows)
+    kept = "".join(f", t.{quote(name)}" for name in table.names if name not in rows.values)
+    # NULL stands for not yet known.
+    changed = f"CASE WHEN NOT ({rows.allowed}) THEN false WHEN {differ(witnesses, 't', 's')} THEN true END"
+    pairs = session.temporary(
+        f"AS SELECT t.rowid AS rowid, s.rowid AS {_STAGED}, {changed} AS {_CHANGED}{kept}"
+        f" FROM {relation} AS t, {rows.stage} AS s WHERE {rows.match}"
+    )
+    doubted = f"SELECT {_STAGED} FROM {pairs} WHERE {_CHANGED} IS NULL"
+    if len(witnesses) < len(rows.compared) and session.query(f"{doubted} LIMIT 1"):
+        rest = session.temporary(f"AS FROM {rows.stage} WHERE rowid IN ({doubted})")
+        session.execute(
+            f"UPDATE {pairs} SET {_CHANGED} = true WHERE {_CHANGED} IS NULL AND rowid IN (SELECT t.rowid"
+            f" FROM {relation} AS t, {rest} AS s WHERE {rows.match} AND {differ(rows.compared, 't', 's')})"
+        )
+    return pairs
+
+
+def changed(pairs: str) -> str:
+    """A query for the `rowid` of each row that the stage overwrites."""
+    return f"SELECT rowid FROM {pairs} WHERE {_CHANGED}"
+
+
+def insert_changed(session: Transaction, table: Table, rows: Upsert, pairs: str) -> None:
+    values = {name: rows.values.get(name, f"{_PAIR}.{quote(name)}") for name in table.names}
+    session.execute(
+        f"INSERT INTO {session.relation(table)} ({listed(values)}) SELECT {', '.join(values.values())}"
+        f" FROM {rows.stage} AS s JOIN {pairs} AS {_PAIR} ON {_STAGED} = s.rowid WHERE {_CHANGED}"
+    )
+
+
+def insert_new(session: Transaction, table: Table, rows: Upsert, pairs: str) -> int:
+    return session.execute(
+        f"INSERT INTO {session.relation(table)} ({listed(rows.values)}) SELECT {', '.join(rows.values.values())}"
+        f" FROM {rows.stage} AS s ANTI JOIN {pairs} AS {_PAIR} ON {_STAGED} = s.rowid"
+    )
+
+
+def _witnesses(session: Transaction, relation: str, rows: Upsert) -> Sequence[Column]:
+    """A few columns that show every change among the first pairs. All, where that would not save reading them."""
+    if not session.query(f"SELECT 1 FROM {rows.stage} LIMIT 1 OFFSET {_SAMPLE}"):
+        return rows.compared
+    tests = ", ".join(session.dialect.differ([column], "t", "s") for column in rows.compared)
+    sample = session.query(
+        f"SELECT {tests} FROM {relation} AS t, (FROM {rows.stage} LIMIT {_MOST_SAMPLED}) AS s WHERE {rows.match}"
+        f" LIMIT {_SAMPLE}"
+    )
+    unproven = list(filter(any, sample))
+    if len(unproven) <= len(sample) * 0.9:
+        return rows.compared
+    chosen, places = [], sorted(range(len(rows.compared)), key=lambda at: rows.compared[at].type.kind in _BULKY)
+    while unproven:
+        best = max(places, key=lambda at: sum(differs[at] for differs in unproven))
+        chosen.append(rows.compared[best])
+        unproven = [differs for differs in unproven if not differs[best]]
+    return chosen
