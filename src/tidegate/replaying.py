@@ -8,7 +8,7 @@ from contextlib import closing
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tidegate import failpoints, transfer
+from tidegate import failpoints, memory, transfer
 from tidegate.changes import DELETE, MOVED, TRUNCATE, UPSERT, Batches, Events
 from tidegate.job import Job
 from tidegate.layout import Layout
@@ -24,8 +24,7 @@ _MANY = 50_000
 def stage_events(events: Events, target: Transaction, job: Job, advance: transfer.Advance) -> Staged:
     flow, reads = job.flow, job.layout.reads
     if events.count > _MANY:  # what decoding them took would otherwise add to the target's peak
-        for pool in (pa.default_memory_pool(), pa.system_memory_pool()):
-            pool.release_unused()
+        memory.release()
     numbers = (ORDER, COMMIT, TIME) if flow.keeps_states or job.deletes != "apply" else (ORDER,)
     whole = job.layout.carrying(numbers, target.dialect)
     keys = job.layout.only(flow.key).carrying(numbers, target.dialect) if flow.key else whole
@@ -76,6 +75,7 @@ def _stage(
                 yield batch
                 sizes.append(len(batch))
                 advance(len(batch))
+                memory.check()
                 failpoints.reach("first_rows_sent")
 
     with closing(counted()) as all_batches:

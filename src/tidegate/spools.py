@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import pyarrow as pa
 
-from tidegate.errors import LoadError
+from tidegate.scratch import unwritable
 
 _IN_MEMORY = 8 << 20
 
@@ -31,10 +31,7 @@ class Spool:
                 start, size = self._file.seek(0, 2), self._file.write(data)
                 self._file.flush()
         except OSError as error:
-            raise LoadError(
-                f"Cannot write to {tempfile.gettempdir()}: {error.strerror}. Free some space, or set TMPDIR.",
-                "disk_full",
-            ) from error
+            raise unwritable(error) from error
 
         def fetch() -> pa.RecordBatch:
             with self._lock:

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from typing import TYPE_CHECKING
 
-from tidegate import failpoints
+from tidegate import failpoints, memory
 from tidegate.changes import Chunk, Rows
 from tidegate.layout import Layout
-from tidegate.streams import unless_empty
+from tidegate.streams import size_of, unless_empty
 from tidegate.target import Transaction
 
 if TYPE_CHECKING:
@@ -26,10 +26,12 @@ def send(rows: Rows, layout: Layout, target: Transaction, relation: str, advance
         nonlocal sent
         sent += number
         advance(number)
+        memory.check()
         failpoints.reach("first_rows_sent")
 
     def counted(chunks: Iterator[Chunk]) -> Iterator[Chunk]:
         for chunk in chunks:
+            memory.admit(size_of(chunk) // max(chunk.rows, 1))
             yield chunk
             count(chunk.rows)
 
@@ -37,6 +39,7 @@ def send(rows: Rows, layout: Layout, target: Transaction, relation: str, advance
         from tidegate.values.fit import fit_batch
 
         for batch in batches:
+            memory.admit(batch.nbytes // max(len(batch), 1))
             yield fit_batch(batch, rows.columns, layout.staged, target.dialect)
             count(len(batch))
 
@@ -48,6 +51,7 @@ def send(rows: Rows, layout: Layout, target: Transaction, relation: str, advance
         with closing(rows.batches()) as batches:
             if some_batches := unless_empty(batches):
                 target.write(relation, layout.staged, fitted(some_batches))
+    memory.check()
     return sent
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -10,6 +9,7 @@ from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
+from tidegate import memory
 from tidegate.backends.duckdb.connection import Connection
 from tidegate.backends.duckdb.dialect import DuckDBDialect
 from tidegate.changes import Batches, Rows
@@ -39,13 +39,9 @@ class Difference:
 
 @contextmanager
 def open_ledger(job: Job, ranges: Ranges) -> Iterator[Ledger]:
-    with tempfile.TemporaryDirectory(prefix="tidegate-") as folder:
-        name = f":memory:{uuid.uuid4().hex}"
-        with closing(Connection(name, "write")) as connection:
-            connection.execute(
-                f"SET threads = 2; SET memory_limit = '64MB'; SET temp_directory = {DuckDBDialect('').text(folder)}"
-            )
-            yield Ledger(name, connection, job, ranges)
+    name = f":memory:{uuid.uuid4().hex}"
+    with closing(Connection(name, "write", "scratch")) as connection:
+        yield Ledger(name, connection, job, ranges)
 
 
 class Ledger:
@@ -88,11 +84,15 @@ class Ledger:
                 ]
                 yield pa.record_batch(arrays, [f"c{number}" for number in range(len(arrays))])
                 advance(len(batch))
+                memory.check()
 
     def _fill(self, table: str, select: str, rows: Rows, advance: Callable[[int], None] = lambda rows: None) -> None:
         """`select` reads `incoming`. It runs on a connection of its own, so both sides can arrive at once."""
         nothing = ", ".join(f"CAST(NULL AS VARCHAR) AS c{number}" for number in range(len(self._names)))
-        with closing(Connection(self._name, "write")) as connection, closing(self._canonical(rows, advance)) as batches:
+        with (
+            closing(Connection(self._name, "write", "scratch")) as connection,
+            closing(self._canonical(rows, advance)) as batches,
+        ):
             connection.execute(
                 f"CREATE OR REPLACE TABLE {table} AS WITH incoming AS (SELECT {nothing} LIMIT 0) {select}"
             )
@@ -103,7 +103,7 @@ class Ledger:
 
     def find_differences(self) -> bool:
         run = self._connection.execute
-        run("SET memory_limit = '160MB'")  # both sides have arrived, and their buffers are free
+        memory.release()  # both sides have arrived, and their buffers are free
         if self._is_keyed and not self._job.flow.key_is_unique:  # of a repeated key, only the latest row is loaded
             latest = "row_number() OVER (PARTITION BY key ORDER BY rank DESC NULLS LAST) = 1"
             run(f"CREATE OR REPLACE TABLE source AS FROM source QUALIFY {latest}")

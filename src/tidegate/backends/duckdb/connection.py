@@ -5,48 +5,82 @@ from __future__ import annotations
 import logging
 import re
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import chain
 from typing import TYPE_CHECKING
 
 import duckdb
 
+from tidegate import memory
 from tidegate.backends import Access
 from tidegate.backends.connections import committing
-from tidegate.changes import BATCH_BYTES, Batches
+from tidegate.backends.duckdb import allowance, wide
+from tidegate.changes import Batches
 from tidegate.errors import BusyError, Error, LoadError, Remedied, Transient
 from tidegate.source import Row
+from tidegate.streams import evened
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
 log = logging.getLogger("tidegate.sql")
 
-_MEMORY_MB = 160  # beyond this DuckDB spills to disk; it is raised only for work that cannot spill
-_MOST_MEMORY_MB = _MEMORY_MB * 4**3
 _CONFIG: dict[str, str | bool | int | float | list[str]] = {
     "autoinstall_known_extensions": False,
     "preserve_insertion_order": False,
     "arrow_lossless_conversion": True,
-    "memory_limit": f"{_MEMORY_MB}MB",
 }
-_READING = _CONFIG | {"memory_limit": f"{_MEMORY_MB // 2}MB"}  # a scan gains nothing from a larger cache
 _FILE_WAIT_SECONDS = 2
+_HOLDER = "DuckDB, which holds up to 2,048 rows at once,"
+_WORTH_RESERVING = 32 * memory.MB
 
 
 class Connection:
-    def __init__(self, path: str, access: Access) -> None:
-        self._path = path
-        self._memory_mb = _MEMORY_MB
+    def __init__(self, path: str, access: Access, role: memory.Role | None = None) -> None:
+        """`role` says which share of the memory budget the database takes, where `access` does not."""
+        self._path, self._role = path, role
         self.shared = False  # the application has the file open too, with settings that are not ours to change
+        self._allowance: allowance.Allowance | None = None
+        self._at_end: ExitStack | None = None  # of the open transaction
+        self._wrote_wide = False
+        self._undoing: list[str] = []
+        self.changes = 0  # statements in the open transaction that may have written
         self._start(access)
 
     def _start(self, access: Access) -> None:
         with self.translating():
-            self._driver = self._open(access)
-        self.execute(
-            "SET SESSION TimeZone = 'UTC'; SET SESSION Calendar = 'gregorian'; SET enable_progress_bar = false"
-        )
+            self._driver, is_read_only = self._open(access)
+        try:
+            self.execute(
+                "SET SESSION TimeZone = 'UTC'; SET SESSION Calendar = 'gregorian'; SET enable_progress_bar = false"
+            )
+            if not self.shared:
+                self._take_share(self._role or ("read" if is_read_only else "write"))
+        except BaseException:
+            self.close()
+            raise
+
+    def _take_share(self, role: memory.Role) -> None:
+        self._allowance = allowance.join(self._path, role)
+        if folder := self._allowance.folder:
+            self._set("SET temp_directory = '{}'".format(folder.name.replace("'", "''")))
+        if self._allowance.is_writable_file and wide.is_marked(self.query):
+            self._set(wide.KEEP_APART)
+        self._set(self._allowance.settings)
+
+    def _set(self, settings: str) -> None:
+        """Beside any statement or failed transaction. A setting that DuckDB cannot change just now stays."""
+        log.debug("%s", settings)
+        with suppress(duckdb.Error), self._driver.cursor() as beside:
+            beside.execute(settings).fetchall()
+
+    def reserve(self, size: int) -> None:
+        """Make room for this many bytes that cannot spill, until the transaction ends. A stated limit has no more."""
+        if self._allowance and self._at_end and size:
+            reserved = self._allowance.reserved
+            reserved[self] = reserved.get(self, 0) + size
+            self._set(self._allowance.settings)
 
     def allow_writes(self) -> None:
         """Open the file again if it is read-only. Connections that this process makes later follow suit."""
@@ -58,7 +92,7 @@ class Connection:
                 self._start("read")  # for the tables that need no more
                 raise
 
-    def _open(self, access: Access) -> duckdb.DuckDBPyConnection:
+    def _open(self, access: Access) -> tuple[duckdb.DuckDBPyConnection, bool]:
         deadline = time.monotonic() + _FILE_WAIT_SECONDS
         while True:
             try:
@@ -68,15 +102,16 @@ class Connection:
                     raise
                 time.sleep(0.05)
 
-    def _connect(self, access: Access) -> duckdb.DuckDBPyConnection:
+    def _connect(self, access: Access) -> tuple[duckdb.DuckDBPyConnection, bool]:
+        """Also whether it is read-only."""
         # Within a process, every connection to a file must ask for the settings of the first.
-        attempts = [(True, _READING), (False, _CONFIG), (True, {})] if access == "read" else [(False, _CONFIG)]
+        attempts = [(True, _CONFIG), (False, _CONFIG), (True, {})] if access == "read" else [(False, _CONFIG)]
         for read_only, config in attempts:
             with suppress(duckdb.ConnectionException):
                 self.shared = not config
-                return duckdb.connect(self._path, read_only, dict(config))
+                return duckdb.connect(self._path, read_only, dict(config)), read_only
         self.shared = True
-        return duckdb.connect(self._path)
+        return duckdb.connect(self._path), False
 
     @contextmanager
     def translating(self) -> Iterator[None]:
@@ -101,21 +136,36 @@ class Connection:
             return BusyError(f"{self._path} is open in this process with other settings. Close that connection first.")
         if isinstance(error, duckdb.InterruptException):
             return LoadError("Interrupted.", "interrupted")
-        if re.search("No space left|File too large|Disk quota", cause):
-            return LoadError(f"{said} The disk is full: free some space, then run again.", "disk_full")
+        if re.search("No space left|File too large|Disk quota|failed to offload", cause):
+            elsewhere = " or set TMPDIR" if self._allowance and self._allowance.folder else ""
+            return LoadError(f"{said} The disk is full: free some space{elsewhere}, then run again.", "disk_full")
         if "Permission denied" in cause or "Read-only file system" in cause:
             return LoadError(f"{said} Check the permissions of the file and its folder.", "no_privilege")
         if "Out of Memory" in cause or "failed to pin block" in cause or "could not allocate block" in cause:
-            needs_more = not self.shared and self._memory_mb < _MOST_MEMORY_MB
-            return (Remedied if needs_more else LoadError)(said, "out_of_memory")
+            return self._out_of_memory(said)
         if isinstance(error, duckdb.TransactionException) and "onflict" in cause:
             return Transient(f"{said} Run again.", "conflict")
         return LoadError(said, "database_error")
 
-    def query(self, sql: str) -> list[Row]:
+    def _out_of_memory(self, said: str) -> Error:
+        if self._allowance and self._allowance.relieve():
+            self._set(self._allowance.settings)
+            return Remedied(said, "out_of_memory")
+        if self._allowance and memory.limit():
+            return memory.exceeded(_HOLDER)
+        return LoadError(said, "out_of_memory")
+
+    def _run(self, sql: str) -> list[Row]:
+        self.changes += not sql.startswith(("SELECT ", "DESCRIBE "))
         log.debug("%s", sql)
         with self.translating():
             return self._driver.execute(sql).fetchall()
+
+    def query(self, sql: str) -> list[Row]:
+        while self._role == "scratch":  # it has no transactions, and a new attempt would start with a new database
+            with suppress(Remedied):
+                return self._run(sql)
+        return self._run(sql)
 
     def execute(self, sql: str) -> int:
         rows = self.query(sql)
@@ -124,21 +174,51 @@ class Connection:
     @contextmanager
     def transaction(self) -> Iterator[None]:
         self.execute("BEGIN")
-        try:
+        self.changes = 0
+        with ExitStack() as self._at_end:
+            self._at_end.callback(self._settle)
             with committing(self.execute):
                 yield
-        except Remedied:
-            self._memory_mb *= 4
-            self.execute(f"SET memory_limit = '{self._memory_mb}MB'")
-            raise
+                memory.check()
+            self._undoing.clear()
+            self._close_row_group()
+
+    def commit_so_far(self) -> None:
+        """Only for what no reader looks at, and what `if_rolled_back` undoes."""
+        self.execute("COMMIT")
+        self._close_row_group()
+        self.execute("BEGIN")
+
+    def if_rolled_back(self, sql: str) -> None:
+        self._undoing.append(sql)
+
+    def _close_row_group(self) -> None:
+        if self._wrote_wide:
+            with suppress(Error):  # as while another job writes. The rows are committed, and will share a row group.
+                self.execute("CHECKPOINT")
+                wide.mark_if_due(self.query)
+
+    def _settle(self) -> None:
+        while self._undoing:
+            with suppress(Error):
+                self.execute(self._undoing.pop())
+        self._at_end, self._wrote_wide = None, False
+        if self._allowance and self._allowance.reserved.pop(self, 0):
+            self._set(self._allowance.settings)
+
+    def _expect_wide_rows(self) -> None:
+        if self._allowance and self._allowance.is_writable_file and self._at_end and not self._wrote_wide:
+            self._wrote_wide = True
+            self._set(wide.KEEP_APART)
 
     def stream(self, sql: str) -> Batches:
         log.debug("%s", sql)
+        tables: Iterable[str] = ()
+        with suppress(duckdb.Error), self._driver.cursor() as beside:  # or its error would end the transaction
+            tables = beside.get_table_names(sql)
+        rows = wide.rows_a_batch(self.query, tables)
         with self.translating():
-            for batch in self._driver.sql(sql).to_arrow_reader(8192):
-                step = max(1, len(batch) * BATCH_BYTES * 2 // max(batch.nbytes, 1))
-                for start in range(0, len(batch), step):
-                    yield batch.slice(start, step)
+            yield from evened(self._driver.sql(sql).to_arrow_reader(rows))
 
     def arrow(self, sql: str) -> pa.Table:
         log.debug("%s", sql)
@@ -172,8 +252,7 @@ class Connection:
             # DuckDB reads in its own threads and would reduce an error to its text. Ending early is safe here,
             # since the error is raised below and so the transaction rolls back.
             try:
-                yield first
-                yield from batches
+                yield from self._making_room(chain([first], batches))
             except BaseException as error:
                 failures.append(error)
 
@@ -181,12 +260,26 @@ class Connection:
         with self.translating():
             self._driver.register("incoming", reader.__arrow_c_stream__())
         try:
-            self.execute(sql)
+            self._run(sql)
         finally:
             with suppress(duckdb.Error):
                 self._driver.unregister("incoming")
         if failures:
             raise failures[0]
+
+    def _making_room(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        """For the vector that DuckDB will hold, as it grows: to fail for lack of it would mean reading all again."""
+        vector, reserved = wide.LastVector(), 0
+        for batch in batches:
+            if wide.is_wide(batch):
+                self._expect_wide_rows()
+            vector.add(len(batch), batch.nbytes)
+            if self._allowance and self._at_end and vector.size > reserved + _WORTH_RESERVING:
+                self.reserve(vector.size - reserved)
+                reserved = vector.size
+                if reserved > self._allowance.size:
+                    raise memory.exceeded(_HOLDER)
+            yield batch
 
     def interrupt(self) -> None:
         with suppress(duckdb.Error):
@@ -195,3 +288,7 @@ class Connection:
     def close(self) -> None:
         with suppress(duckdb.Error):  # all that was committed is in the log, even if the checkpoint fails
             self._driver.close()
+        held, self._allowance = self._allowance, None
+        if held:
+            held.reserved.pop(self, None)
+            held.leave()

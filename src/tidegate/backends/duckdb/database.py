@@ -12,6 +12,7 @@ from pathlib import Path
 from tidegate.backends import Access
 from tidegate.backends.duckdb.connection import Connection
 from tidegate.backends.duckdb.dialect import DuckDBDialect
+from tidegate.backends.duckdb.piecewise import PiecewiseSession
 from tidegate.backends.duckdb.session import DuckDBSession
 from tidegate.options import RunOptions
 from tidegate.schema import Column, Listed, Table, TableName
@@ -72,7 +73,7 @@ class DuckDB(Target):
                 one.release()
 
     def _session(self, lock: Callable[[TableName], None]) -> DuckDBSession:
-        return DuckDBSession(self.connection, self.dialect, lock)
+        return PiecewiseSession(self.connection, self.dialect, lock)
 
     def snapshot(self, tables: Sequence[Table] = ()) -> AbstractContextManager[DuckDBSession]:
         return self.transaction()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import tempfile
 from collections.abc import Callable
-from contextlib import suppress
 
 from tidegate.backends import Access
 from tidegate.backends.duckdb.database import IN_MEMORY, DuckDB
@@ -21,6 +20,7 @@ from tidegate.errors import LoadError, Refusal, UsageError
 from tidegate.options import RunOptions, TableOptions, duration
 from tidegate.results import Notice
 from tidegate.schema import Listed, TableName
+from tidegate.scratch import Folder
 from tidegate.source import Fetch, Identity
 from tidegate.state import LoadedColumn, State
 from tidegate.trackers.files import Delivery
@@ -33,11 +33,10 @@ class Files(DuckDB):
         timeout = duration(options.timeout).total_seconds()
         self._store = Bucket(address, timeout) if address.startswith("s3://") else Folders(address)
         self._run = options
-        self._folder = tempfile.TemporaryDirectory(prefix="tidegate-")
+        self._folder = Folder()
         self._shown: dict[TableName, Shown] = {}
         self._fetched: dict[TableName, tuple[object, Fetch]] = {}
         super().__init__(IN_MEMORY, "write", options)
-        self.connection.execute(f"SET temp_directory = {self.dialect.text(os.path.join(self._folder.name, 'spill'))}")
 
     def identity(self) -> Identity:
         return _IDENTITY
@@ -117,7 +116,7 @@ class Files(DuckDB):
         if not stream.columns:
             raise LoadError(f"{self._store.address} has no rows yet, so there is no table to create.", "no_rows_yet")
         notices += [*got.notices(), *check_columns(got.taken, stream, options.key)]
-        with self.connection.transaction():  # which raises the memory limit for the next attempt, if need be
+        with self.connection.transaction():
             notices += self._show(session, table, stream, options, is_export)
         if is_export:
             return Fetch(None, state.version, tuple(notices))
@@ -180,8 +179,7 @@ class Files(DuckDB):
 
     def close(self) -> None:
         super().close()
-        with suppress(OSError):
-            self._folder.cleanup()
+        self._folder.cleanup()
 
 
 _WAIT = "Nothing is deleted for that. Run again when it is complete."

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import os
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -17,6 +16,7 @@ from tidegate.errors import Error, LoadError, UsageError
 from tidegate.filters import Value
 from tidegate.options import RunOptions, TableOptions
 from tidegate.schema import Kind, Listed, TableName
+from tidegate.scratch import Folder
 from tidegate.source import CursorFacts, Fetch, Identity
 from tidegate.state import State
 from tidegate.transforms import name_of
@@ -25,7 +25,7 @@ from tidegate.transforms import name_of
 class Function(DuckDB):
     def __init__(self, function: Callable[..., Any], options: RunOptions) -> None:
         self._function = function
-        self._folder = tempfile.TemporaryDirectory(prefix="tidegate-")
+        self._folder = Folder()
         self._fetched: dict[TableName, Fetch] = {}
         super().__init__(os.path.join(self._folder.name, "spool.duckdb"), "write", options)
 

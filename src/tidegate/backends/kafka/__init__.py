@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sqlite3
-import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import replace
@@ -21,6 +20,7 @@ from tidegate.errors import LoadError, UsageError
 from tidegate.options import RunOptions, TableOptions
 from tidegate.readers import Reader
 from tidegate.schema import TEXT, Column, Listed, Table, TableName
+from tidegate.scratch import Folder
 from tidegate.source import Identity
 from tidegate.state import State
 from tidegate.topics import Stand, TopicFetch
@@ -56,7 +56,7 @@ class Kafka(DuckDB):
 
     def __init__(self, url: str, options: RunOptions) -> None:
         self._url, self._verifies, self._broker = url, options.verify, Broker(url)
-        self._folder = tempfile.TemporaryDirectory(prefix="tidegate-")
+        self._folder = Folder()
         self._tables: dict[TableName, Table] = {}
         self._fetched: dict[TableName, tuple[object, TopicFetch]] = {}
         super().__init__(os.path.join(self._folder.name, "scratch.duckdb"), "write", options)

@@ -7,6 +7,7 @@ from contextlib import closing
 from dataclasses import replace
 from itertools import chain
 
+from tidegate import memory
 from tidegate.backends.mysql import catalog, types
 from tidegate.backends.mysql.connection import Connection
 from tidegate.backends.mysql.dialect import MySQLDialect
@@ -95,11 +96,13 @@ class MySQLSnapshot(Snapshot):
         """Rows of about `BATCH_BYTES` together. Few are taken at a time where each may be huge."""
         lot: list[Raw] = []
         size = 0
-        with closing(self.connection.stream(sql, 16 if packing.apart else 128)) as stream:
+        is_tight = memory.limit() and any(types.is_long(types.declaration(one)) for one in packing.columns)
+        with closing(self.connection.stream(sql, 1 if is_tight else 16 if packing.apart else 128)) as stream:
             for rows in stream:
                 lot += rows
                 size += sum(map(len, filter(None, chain.from_iterable(rows)))) + 32 * len(rows) * len(rows[0])
                 if size > BATCH_BYTES:
+                    memory.admit(size // len(lot))
                     yield lot
                     lot, size = [], 0
         if lot:

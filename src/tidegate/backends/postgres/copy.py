@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import psycopg
 from psycopg import pq
 
+from tidegate import memory
 from tidegate.backends.postgres.connection import Connection, log
 from tidegate.changes import BATCH_BYTES, Batches, Chunk
 from tidegate.schema import Column
@@ -75,6 +76,7 @@ def read(connection: Connection, sql: str, lead: bytes = b"") -> Generator[Chunk
                     channel.consume_input()
                     before = rows
                     size, row = take(1)
+                    memory.admit(size)
                     while size > 0:
                         data += row
                         rows += 1
@@ -83,6 +85,7 @@ def read(connection: Connection, sql: str, lead: bytes = b"") -> Generator[Chunk
                         results(connection)
                         break
                     if rows == before:
+                        memory.check_ahead()  # libpq may be gathering a giant row
                         if streaming:
                             time.sleep(0.002)  # waking for every 8 kB that the server sends slows both ends
                         _wait(connection)

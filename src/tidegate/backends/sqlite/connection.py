@@ -9,6 +9,7 @@ from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 
+from tidegate import memory
 from tidegate.backends import Access
 from tidegate.backends.connections import committing
 from tidegate.backends.sqlite import functions
@@ -37,6 +38,8 @@ class Connection:
             self.driver = sqlite3.connect(
                 uri, _LOCK_WAIT_SECONDS, isolation_level=None, check_same_thread=False, uri=True
             )
+        if largest := memory.largest_row():  # SQLite then refuses a larger value before it reads it
+            self.driver.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, min(largest, 2**31 - 1))
         functions.register(self.driver)
         self.driver.set_progress_handler(lambda: None, _STEPS_BETWEEN_SIGNALS)
         self.execute("PRAGMA query_only = ON" if access == "read" else "PRAGMA legacy_alter_table = ON")
@@ -56,6 +59,8 @@ class Connection:
             return FileHeld(f"{said} Another run or reader holds it; try again when that has ended.", "locked")
         if name == "INTERRUPT":
             return LoadError("Interrupted.", "interrupted")
+        if name == "TOOBIG" and (largest := memory.largest_row()):
+            return memory.exceeded(f"A row of over {largest // memory.MB:,}MB")
         if name in ("FULL", "IOERR_WRITE"):
             return LoadError(f"{said} The disk may be full: free some space, then run again.", "disk_full")
         if name.startswith(("READONLY", "CANTOPEN", "PERM")):

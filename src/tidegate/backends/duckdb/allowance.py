@@ -1,0 +1,67 @@
+"""The memory of one open DuckDB database. Its settings are the database's, so all connections to it share them."""
+
+from __future__ import annotations
+
+import os
+import threading
+from contextlib import suppress
+
+from tidegate import memory
+from tidegate.errors import LoadError
+from tidegate.scratch import Folder
+
+_PER_THREAD = 32 * memory.MB  # each holds part of a row group, which cannot spill
+_MOST_GROWTH = 64
+_guard = threading.Lock()
+_open: dict[object, Allowance] = {}
+
+
+class Allowance:
+    def __init__(self, key: object, role: memory.Role, is_writable_file: bool) -> None:
+        self._key, self._users = key, 0
+        self._share, self._growth = memory.share(role), 1
+        self._is_strict = memory.limit() is not None
+        self._threads = max(1, min(_cores(), self._share // _PER_THREAD))
+        self.is_writable_file = is_writable_file  # which spills into a folder beside it
+        self.folder: Folder | None = None
+        with suppress(LoadError):  # most work never spills, so it need not fail for lack of a folder
+            self.folder = None if is_writable_file else Folder()
+        self.reserved: dict[object, int] = {}  # by connection, until its transaction ends
+
+    @property
+    def size(self) -> int:
+        return self._share * self._growth + (0 if self._is_strict else sum(list(self.reserved.values())))
+
+    @property
+    def settings(self) -> str:
+        return f"SET memory_limit = '{self.size}B'; SET threads = {self._threads}"
+
+    def relieve(self) -> bool:
+        """After work that could not spill has failed. False if there is nothing left to try."""
+        if self._is_strict:
+            self._threads, before = 1, self._threads
+            return before > 1
+        self._growth *= 2
+        return self._growth <= _MOST_GROWTH
+
+    def leave(self) -> None:
+        with _guard:
+            self._users -= 1
+            if not self._users:
+                del _open[self._key]
+                if self.folder:
+                    self.folder.cleanup()
+
+
+def join(path: str, role: memory.Role) -> Allowance:
+    """A file that is only read may lie in a folder that is not ours to write to, so it spills elsewhere."""
+    key = object() if path == ":memory:" else (path, role)
+    with _guard:
+        if key not in _open:
+            _open[key] = Allowance(key, role, role == "write" and not path.startswith(":memory:"))
+        _open[key]._users += 1
+        return _open[key]
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,90 @@
+"""Wide rows. DuckDB holds 2,048 values of a column at once, or all of a row group's if it has fewer.
+
+So wide rows go in by small commits, each checkpointed into a row group of its own, and those are never merged.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING
+
+from tidegate.backends.duckdb.dialect import DuckDBDialect
+from tidegate.changes import BATCH_BYTES
+from tidegate.dialect import quote
+from tidegate.memory import MB
+from tidegate.schema import OWN_PREFIX
+from tidegate.source import Row
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+VECTOR_ROWS = 2048
+_WIDE_ROW = 24_000  # bytes
+KEEP_APART = "SET max_vacuum_tasks = 0"
+
+_MARK = f"{OWN_PREFIX}wide_rows"  # a sequence, which no list of tables shows
+_WORTH_MARKING = 32 * MB
+_MOST_EXAMINED = 2_000_000  # rows of a table; the look takes time in proportion
+_MOST_BATCHES = 50_000  # so that a few wide rows do not slow the read of many others
+
+Query = Callable[[str], list[Row]]
+
+
+def is_wide(batch: pa.RecordBatch) -> bool:
+    return bool(batch.nbytes > len(batch) * _WIDE_ROW)
+
+
+class LastVector:
+    """The bytes of the last rows that were written, as many as DuckDB takes at once."""
+
+    def __init__(self) -> None:
+        self._batches: deque[tuple[int, int]] = deque()
+        self._rows = self.size = 0
+
+    def add(self, rows: int, size: int) -> None:
+        if rows > VECTOR_ROWS:
+            rows, size = VECTOR_ROWS, size * VECTOR_ROWS // rows
+        self._batches.append((rows, size))
+        self._rows, self.size = self._rows + rows, self.size + size
+        while self._rows - self._batches[0][0] >= VECTOR_ROWS:
+            rows, size = self._batches.popleft()
+            self._rows, self.size = self._rows - rows, self.size - size
+
+
+def is_marked(query: Query) -> bool:
+    return bool(query(f"SELECT 1 FROM duckdb_sequences() WHERE sequence_name = '{_MARK}'"))
+
+
+def mark_if_due(query: Query) -> None:
+    """Tell later runs, whichever tables they load, to keep the row groups apart."""
+    if not is_marked(query) and sum(size for _, _, size in _wide_values(query, "true", _WIDE_ROW)) >= _WORTH_MARKING:
+        query(f"CREATE SEQUENCE IF NOT EXISTS {_MARK}")
+
+
+def rows_a_batch(query: Query, tables: Iterable[str]) -> int:
+    """For a query on tables of these names. DuckDB wants to be told in rows, before the first is read."""
+    named = f"lower(table_name) IN ({', '.join(f'lower({_text(name)})' for name in tables) or 'NULL'})"
+    found = _wide_values(query, named, BATCH_BYTES // VECTOR_ROWS)
+    fitting = (max(rows * BATCH_BYTES // size, total // _MOST_BATCHES, 1) for total, rows, size in found)
+    return min([VECTOR_ROWS, *fitting])
+
+
+def _wide_values(query: Query, tables: str, width: int) -> Iterator[tuple[int, int, int]]:
+    """For each table that has some: all its rows, and the rows and bytes of the row groups wider than `width`."""
+    size = "TRY_CAST(stats.total_string_length AS BIGINT)"
+    for total, *names in query(
+        "SELECT estimated_size, database_name, schema_name, table_name FROM duckdb_tables()"
+        f" WHERE database_name = current_database() AND estimated_size BETWEEN 1 AND {_MOST_EXAMINED} AND {tables}"
+    ):
+        groups = (
+            f"SELECT sum(count) FILTER (column_path = '[0]') AS held, sum({size}) AS size"
+            f" FROM pragma_storage_info({_text('.'.join(map(quote, names)))}) GROUP BY row_group_id"
+        )
+        ((rows, held),) = query(f"SELECT sum(held), sum(size) FROM ({groups}) WHERE size > held * {width}")
+        if rows:
+            yield total, rows, held
+
+
+def _text(value: str) -> str:
+    return DuckDBDialect("").text(value)
