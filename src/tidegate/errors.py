@@ -56,6 +56,16 @@ class Error(Exception):
         self.result: Any = None
         self._table: object = None  # which of a group's tables failed
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """So that it can come from another process, whatever arguments its class takes."""
+        return _revived, (type(self), str(self)), vars(self)
+
+
+def _revived(kind: type[Error], message: str) -> Error:
+    error = kind.__new__(kind)
+    Error.__init__(error, message)  # masks it again, since this process may know more secrets
+    return error
+
 
 class UsageError(Error):
     """The arguments or options are wrong. Nothing was touched."""

@@ -50,6 +50,10 @@ class Feeds:
         self._open: dict[str, Feed] = {}
         self._opening = threading.Lock()
 
+    def __reduce__(self) -> tuple[type[Feeds], tuple[()]]:
+        """Open streams stay with their process."""
+        return Feeds, ()
+
     def get(self, name: str, opener: Callable[[], F]) -> F:
         with self._opening:
             if name not in self._open:

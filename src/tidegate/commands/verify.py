@@ -8,7 +8,6 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
-from tidegate import trackers
 from tidegate.call import Call
 from tidegate.changes import Changes
 from tidegate.commands.catching_up import require_same_reading
@@ -23,9 +22,11 @@ from tidegate.commands.loaded import (
 from tidegate.commands.loading import Request, load_group, state_schema
 from tidegate.commands.outcome import Outcome, carrying_a_result, conclude, failed
 from tidegate.comparing import compare
-from tidegate.errors import BusyError, Error, LoadError, Refusal, UsageError
+from tidegate.comparing.survey import Survey
+from tidegate.comparing.upcoming import taken_early, unless_copied, upcoming
+from tidegate.errors import BusyError, Error, LoadError, UsageError
 from tidegate.events import emit
-from tidegate.filters import EVERYTHING, NOTHING
+from tidegate.filters import EVERYTHING, NOTHING, Filter
 from tidegate.job import Job, begin
 from tidegate.options import VerifyOptions
 from tidegate.pipeline import Pipeline, read_call
@@ -42,14 +43,19 @@ from tidegate.trackers import Read
 def verify(call: Call, progress: Progress) -> Result[TableVerification]:
     pipeline = read_call("verify", call)
     run, repairs = pipeline.run, VerifyOptions.parse(pipeline.given).repair
-    with Runner(pipeline.source, pipeline.target, "write" if repairs else "read", run) as runner:
+    if run.engine:
+        from tidegate import spark
+
+        spark.check(pipeline.source, pipeline.target)
+    with Runner(pipeline.source, pipeline.target, "write" if repairs else "read", run, compares=True) as runner:
         states = pick_loaded(runner, pipeline.wanted, pipeline.name)
         origin = runner.attempt(runner.link, lambda: runner.link.source().identity())
         if not pipeline.wanted:  # a warehouse may have other sources too
             states = [state for state in states if state.details and state.details.source.is_same(origin)] or states
         requests = [repeat_request(runner, state, pipeline) for state in states]
         work = partial(_repair if repairs else _check, runner, progress)
-        outcomes = runner.each(requests, work, min(run.jobs, runner.link.target().writers) if repairs else run.jobs)
+        jobs = runner.options.jobs
+        outcomes = runner.each(requests, work, min(jobs, runner.link.target().writers) if repairs else jobs)
     if not runner.interrupted and pipeline.target not in runner.given_up:
         _record(pipeline, states, outcomes)
     return conclude(outcomes, runner.interrupted)
@@ -75,30 +81,19 @@ def _record(pipeline: Pipeline, states: Sequence[State], outcomes: Sequence[Outc
         )
 
 
-def _upcoming(source: Source, job: Job) -> Read:
-    """What the next sync would read because of the source. An emptied target, or a flag given now, excuses no row."""
-    is_replaced = job.last is not None and job.last.lineage != job.flow.table.lineage
-    if is_replaced or any(
-        column.stale and not column.is_retyped for column in (*job.layout.inputs, *job.layout.columns)
-    ):
-        return lambda snapshot: Changes(EVERYTHING, "the source's table changed")
-    return trackers.mark(source, replace(job, restart=None))
+def _survey(runner: Runner, progress: Progress, link: Link, request: Request, judges: bool) -> Survey:
+    """What the executors find. With no engine, all is left to compare."""
+    if not runner.options.engine:
+        return Survey()
+    from tidegate.spark.verifying import survey
 
-
-def _unless_copied(source: Source, job: Job) -> Read:
-    """A copy of a target can be compared too. No sync would bring it anything, so no row is pending."""
-    try:
-        return _upcoming(source, job)
-    except Refusal as refusal:
-        if refusal.code != "copied_target":
-            raise
-        return lambda snapshot: Changes(NOTHING, "the target is a copy")
+    return survey(runner, link, request, progress, judges)
 
 
 def _check(runner: Runner, progress: Progress, link: Link, request: Request) -> Outcome[TableVerification]:
     name = request.into.shown(runner.link.target.default_schema)
 
-    def once() -> TableVerification:
+    def once(within: Sequence[Filter]) -> TableVerification:
         source, target = link.source(), link.target()
         flow = request.resolve(source)
         # The target's snapshot is the older one, so all that it holds is in the source's, or was changed since.
@@ -106,18 +101,19 @@ def _check(runner: Runner, progress: Progress, link: Link, request: Request) -> 
             job = begin(kept, flow, request.into, StateStore(kept, state_schema(runner, target)).read(request.into), {})
             require_in_step(job)
             assert job.existing
-            read = _unless_copied(source, job)
+            read = unless_copied(source, job)
             with (
                 source.snapshot([flow.table]) as snapshot,
-                progress.table(name, lambda: snapshot.estimate(flow.table)) as advance,
+                runner.paced(progress).table(name, lambda: snapshot.estimate(flow.table)) as advance,
             ):
-                # At once, since a sync that follows the log may soon have freed this part of it.
-                logged = read(snapshot) if trackers.is_sequential(flow.track) else None
-                upcoming = (lambda snapshot: logged) if logged else read
-                return compare(snapshot, kept, job.existing, job, upcoming, advance).report
+                logged = taken_early(read, snapshot, job)
+                due = (lambda snapshot: logged) if logged else read
+                return compare(snapshot, kept, job.existing, job, due, advance, within).report
 
     try:
-        return replace(runner.attempt(link, once), table=name), None
+        survey = _survey(runner, progress, link, request, judges=True)
+        rest = runner.attempt(link, lambda: once(survey.open)) if survey.open else None
+        return replace(survey.completed(rest), table=name), None
     except Error as error:
         return _failed(name, error)
 
@@ -129,17 +125,23 @@ def _failed(name: str, error: Error) -> Outcome[TableVerification]:
 
 def _repair(runner: Runner, progress: Progress, link: Link, request: Request) -> Outcome[TableVerification]:
     reports: list[TableVerification] = []
+    try:  # before the lock is taken, so that syncs can go on meanwhile
+        survey = _survey(runner, progress, link, request, judges=False)
+    except Error as problem:
+        return _failed(request.into.shown(runner.link.target.default_schema), problem)
 
     def find(source: Source, target: Snapshot, job: Job) -> Read:
         require_in_step(job)
         require_same_transform(job)
         require_same_reading(job)
-        read = _upcoming(source, job)
+        read = upcoming(source, job)
 
         def mend(snapshot: Snapshot) -> Changes:
             assert job.existing
-            logged = read(snapshot) if trackers.is_sequential(job.flow.track) else None
-            found = compare(snapshot, target, job.existing, job, (lambda snapshot: logged) if logged else read)
+            logged = taken_early(read, snapshot, job)
+            due = (lambda snapshot: logged) if logged else read
+            with runner.paced(Progress()).table("", lambda: None) as advance:
+                found = compare(snapshot, target, job.existing, job, due, advance, survey.open)
             reports.append(found.report)
             rows, waits = found.drifted, job.flow.due != EVERYTHING
             if rows != NOTHING and job.flow.mode == "replace":
@@ -160,5 +162,5 @@ def _repair(runner: Runner, progress: Progress, link: Link, request: Request) ->
     ((load, error),) = load_group(runner, link, [with_finder(request, "repair", find)], [], progress)
     if error:
         return _failed(load.table, error)
-    report = reports[-1]
+    report = survey.completed(reports[-1])
     return replace(report, table=load.table, status="repaired" if report.status == "drift" else "ok"), None

@@ -7,31 +7,79 @@ loader's parsing and casting, and a value that those changed shows as a differen
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
-from tidegate.changes import Changes, Rows
+from tidegate.changes import Batches, Changes, Rows
 from tidegate.comparing.causes import explain
-from tidegate.comparing.ledger import Ledger, open_ledger
+from tidegate.comparing.ledger import Difference, Ledger, Tally, open_ledger
 from tidegate.comparing.pending import named_rows
-from tidegate.filters import EVERYTHING, NOTHING, Filter, all_of, any_of, in_ranges
+from tidegate.filters import EVERYTHING, NOTHING, Filter, Ranges, all_of, any_of, in_ranges
 from tidegate.job import Job
 from tidegate.layout import DELETED_AT
 from tidegate.results import Notice, TableVerification
-from tidegate.schema import Table
+from tidegate.schema import Column, Table
 from tidegate.source import Snapshot
 from tidegate.trackers import Read
 from tidegate.trackers.ranges import single_keys
 
-_MOST_KEYS = 100_000  # named one by one in a repair; with more, it compares the whole table
-_EXAMINED = 1000  # rows fetched again to find the columns that differ, and the cause
+MOST_KEYS = 100_000  # named one by one in a repair; with more, it compares the whole table
+EXAMINED = 1000  # rows fetched again to find the columns that differ, and the cause
 
 
 @dataclass(frozen=True)
 class Comparison:
     report: TableVerification
     drifted: Filter  # the rows to load again
+    examined: tuple[Difference, ...] = ()  # what the report's sample and causes rest on
+
+
+@dataclass(frozen=True)
+class Sifted:
+    """Which of some rows differ, whether pending or not."""
+
+    rows: Filter
+    source_rows: int
+    target_rows: int
+    ranges: Ranges
+    keys: tuple[int, ...] | None  # their numbers in `ranges`; None where they are too many, or cannot be named
+
+
+@dataclass(frozen=True)
+class _Sides:
+    source: Snapshot
+    target: Snapshot
+    table: Table
+    job: Job
+    within: Sequence[Filter]
+
+    def from_source(self, rows: Filter) -> Rows:
+        layout, flow = replace(self.job.layout, carried=()), self.job.flow
+        scans = [layout.rows(self.source, flow.table, all_of(rows, flow.scope, part)) for part in self.within]
+        return _chained(layout.sources, scans)
+
+    def from_target(self, rows: Filter) -> Rows:
+        job, columns = self.job, self.job.layout.targets
+        live = job.current if job.flow.mode == "scd2" or self.table.find(DELETED_AT) else EVERYTHING
+        scans = [self.target.scan(self.table, columns, all_of(rows, job.flow.scope, live, one)) for one in self.within]
+        return _chained(columns, scans)
+
+    def enter(self, ledger: Ledger, advance: Callable[[int], None]) -> bool:
+        """Whether they differ."""
+        with ThreadPoolExecutor(1) as pool:
+            other_side = pool.submit(ledger.enter, "target", self.from_target(EVERYTHING))
+            ledger.enter("source", self.from_source(EVERYTHING), advance)
+            other_side.result()
+        return ledger.find_differences()
+
+
+def _chained(columns: tuple[Column, ...], scans: Sequence[Rows]) -> Rows:
+    def batches() -> Batches:
+        for scan in scans:
+            yield from scan.batches()
+
+    return Rows(columns, batches)
 
 
 def compare(
@@ -41,37 +89,54 @@ def compare(
     job: Job,
     read: Read | None,
     advance: Callable[[int], None] = lambda rows: None,
+    within: Sequence[Filter] = (EVERYTHING,),
 ) -> Comparison:
-    """`read` tells what the next sync would read. Without it, the target should match this very snapshot."""
-    started, flow, ranges = time.monotonic(), job.flow, single_keys(source, job)
-    live = all_of(flow.scope, job.current if flow.mode == "scd2" or table.find(DELETED_AT) else EVERYTHING)
+    """`read` tells what the next sync would read. Without it, the target should match this very snapshot.
 
-    def from_source(rows: Filter) -> Rows:
-        return replace(job.layout, carried=()).rows(source, flow.table, all_of(rows, flow.scope))
-
-    def from_target(rows: Filter) -> Rows:
-        return target.scan(table, job.layout.targets, all_of(rows, live))
-
+    Only the rows `within` are compared. Those filters must share no row, and mean the same keys on both sides.
+    """
+    started, ranges, sides = time.monotonic(), single_keys(source, job), _Sides(source, target, table, job, within)
+    examined: list[Difference] = []
     with open_ledger(job, ranges) as ledger:
-        with ThreadPoolExecutor(1) as pool:
-            other_side = pool.submit(ledger.enter, "target", from_target(EVERYTHING))
-            ledger.enter("source", from_source(EVERYTHING), advance)
-            other_side.result()
-        if ledger.find_differences():
-            _mark_pending(ledger, job, read(source) if read else Changes(NOTHING, ""), from_source, from_target)
+        if sides.enter(ledger, advance):
+            changes = read(source) if read else Changes(NOTHING, "")
+            _mark_pending(ledger, job, changes, sides.from_source, sides.from_target)
         tally = ledger.tally()
         keeps_extra = job.deletes == "ignore"
-        numbers = ledger.drifted_ranges(with_extra=not keeps_extra, limit=_MOST_KEYS + 1)
+        numbers = ledger.drifted_ranges(with_extra=not keeps_extra, limit=MOST_KEYS + 1)
         report = TableVerification(table=job.into.name, status="drift" if numbers else "ok", **vars(tally))
         if tally.missing or tally.extra or tally.different:
-            some = in_ranges(
-                ranges, set(numbers[:_EXAMINED] or ledger.drifted_ranges(with_extra=True, limit=_EXAMINED))
-            )
-            report = explain(report, job, ledger.examine(from_source(some), from_target(some), _EXAMINED), read is None)
-    unloaded = [name for name in flow.selected if name not in {column.name for column in job.layout.reads}]
-    warnings = [Notice("not_compared", f"Not loaded yet, so not compared: {', '.join(unloaded)}.")] if unloaded else []
-    report = replace(report, warnings=warnings, seconds=round(time.monotonic() - started, 3))
-    return Comparison(report, in_ranges(ranges, set(numbers)) if len(numbers) <= _MOST_KEYS else EVERYTHING)
+            some = in_ranges(ranges, set(numbers[:EXAMINED] or ledger.drifted_ranges(with_extra=True, limit=EXAMINED)))
+            examined = ledger.examine(sides.from_source(some), sides.from_target(some), EXAMINED)
+            report = explain(report, job, examined, read is None)
+    report = replace(report, warnings=not_compared(job), seconds=round(time.monotonic() - started, 3))
+    drifted = in_ranges(ranges, set(numbers)) if len(numbers) <= MOST_KEYS else any_of(*within)
+    return Comparison(report, drifted, tuple(examined))
+
+
+def sift(
+    source: Snapshot, target: Snapshot, table: Table, job: Job, rows: Filter, advance: Callable[[int], None]
+) -> Sifted:
+    """The first half of `compare`, which asks no tracker. It leaves only the keys that differ to a second look."""
+    ranges = single_keys(source, job)
+
+    def differences(part: Filter) -> tuple[Tally, list[int]]:
+        with open_ledger(job, ranges) as ledger:
+            _Sides(source, target, table, job, [part]).enter(ledger, advance)
+            return ledger.tally(), ledger.drifted_ranges(with_extra=True, limit=MOST_KEYS + 1)
+
+    whole, keys = differences(rows)
+    are_named = not keys
+    if keys and ranges.columns and len(keys) <= MOST_KEYS:
+        # A key that its number does not find again, such as a NULL, would pass the second look unseen.
+        named, _ = differences(all_of(rows, in_ranges(ranges, set(keys))))
+        are_named = (named.missing, named.extra, named.different) == (whole.missing, whole.extra, whole.different)
+    return Sifted(rows, whole.source_rows, whole.target_rows, ranges, tuple(keys) if are_named else None)
+
+
+def not_compared(job: Job) -> list[Notice]:
+    unloaded = [name for name in job.flow.selected if name not in {column.name for column in job.layout.reads}]
+    return [Notice("not_compared", f"Not loaded yet, so not compared: {', '.join(unloaded)}.")] if unloaded else []
 
 
 def _mark_pending(

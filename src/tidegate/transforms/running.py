@@ -11,6 +11,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from tidegate import memory
 from tidegate.backends.duckdb.connection import Connection
 from tidegate.backends.duckdb.dialect import DuckDBDialect
 from tidegate.backends.duckdb.session import DuckDBSession
@@ -110,9 +111,11 @@ class Shaper:
     @contextmanager
     def _scratch(self) -> Iterator[DuckDBSession]:
         with closing(Connection(f":memory:{uuid.uuid4().hex}", "write")) as connection:
+            if memory.limit() is None:  # otherwise the connection has its share of that
+                connection.execute("SET memory_limit = '2GB'")
             connection.execute(
                 "SET threads = 1; SET preserve_insertion_order = true; SET arrow_lossless_conversion = false;"
-                " SET memory_limit = '2GB'; SET python_enable_replacements = false;"
+                " SET python_enable_replacements = false;"
                 " SET autoload_known_extensions = false; SET enable_external_access = false;"
                 " SET lock_configuration = true"
             )
