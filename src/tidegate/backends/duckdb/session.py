@@ -8,7 +8,7 @@ from contextlib import closing
 from typing import TYPE_CHECKING
 
 from tidegate.backends.brackets import bracketed, named
-from tidegate.backends.duckdb import merging
+from tidegate.backends.duckdb import catalog, merging
 from tidegate.backends.duckdb.connection import Connection
 from tidegate.backends.duckdb.dialect import MISFIT, DuckDBDialect, column_of
 from tidegate.changes import Batches, Chunk
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 # To delete one row, DuckDB keeps a mark for each row of its vector until the checkpoint, and cannot spill them.
 _VECTOR_ROWS, _MARK_BYTES = 2048, 8
-_LARGE = 2_000_000  # rows, from which the marks are worth counting first
+_SPARE_MARKS = 6_000_000  # that fit in the memory that DuckDB has anyway, where they only displace its cache
 
 
 class DuckDBSession(Transaction):
@@ -52,24 +52,10 @@ class DuckDBSession(Transaction):
         )
 
     def describe(self, name: TableName) -> Table | None:
-        found = self.query(
-            f"SELECT table_name, '' FROM duckdb_tables() WHERE {self._named(name)}"
-            f" UNION ALL SELECT view_name, md5(sql) FROM duckdb_views() WHERE {self._named(name, 'view_name')}"
-        )
-        found = [row for row in found if self.dialect.fold(row[0]) == self.dialect.fold(name.name)]
-        if not found:
-            return None
-        described = self.query(f"DESCRIBE {self.dialect.table(name)}")
-        columns = tuple(column_of(row[0], row[1], row[2] == "YES") for row in described)
-        required = {column.name for column in columns if not column.nullable}
-        unique = self.query(
-            "SELECT constraint_type <> 'PRIMARY KEY', constraint_column_names FROM duckdb_constraints()"
-            f" WHERE {self._named(name)} AND constraint_type IN ('PRIMARY KEY', 'UNIQUE') UNION ALL"
-            " SELECT true, list_transform(CAST(expressions AS VARCHAR[]), lambda name: trim(name, '\"'))"
-            f" FROM duckdb_indexes() WHERE {self._named(name)} AND is_unique ORDER BY ALL"
-        )
-        keys = tuple(tuple(names) for _, names in unique if required.issuperset(names))
-        return Table(name, columns, keys, is_view=bool(found[0][1]), lineage=found[0][1])
+        return catalog.describe_all(self.query, self.dialect, [name]).get(name)
+
+    def describe_all(self, names: Sequence[TableName]) -> dict[TableName, Table]:
+        return catalog.describe_all(self.query, self.dialect, names)
 
     def describe_query(self, sql: str) -> tuple[Column, ...]:
         described = self.query(f"DESCRIBE ({sql}\n)")
@@ -200,11 +186,11 @@ class DuckDBSession(Transaction):
         ((vectors,),) = self.query(f"SELECT count(DISTINCT rowid // {_VECTOR_ROWS}) FROM ({rowids})")
         if not vectors:
             return 0
-        self._connection.reserve(vectors * _VECTOR_ROWS * _MARK_BYTES)
+        self._connection.reserve(max(vectors * _VECTOR_ROWS - _SPARE_MARKS, 0) * _MARK_BYTES)
         return self.execute(f"DELETE FROM {relation} WHERE rowid IN ({rowids})")
 
     def delete(self, relation: str, where: str) -> int:
-        is_large = self.query(f"SELECT count(*) > {_LARGE} FROM {relation}")[0][0]
+        is_large = self.query(f"SELECT count(*) > {_SPARE_MARKS} FROM {relation}")[0][0]
         if not is_large or any(self.dialect.fold(name) == "rowid" for name, *_ in self.query(f"DESCRIBE {relation}")):
             return super().delete(relation, where)
         doomed = self.temporary(f"AS SELECT t.rowid AS rowid FROM {relation} AS t WHERE {where}")
