@@ -29,18 +29,17 @@ def create(target: Transaction, schema: str) -> None:
 def keep(target: Transaction, schema: str, job: Job, rejects: Iterable[Reject]) -> int:
     """Says how many. One that is read again, as by a full refresh, takes the place of its old entry."""
     dialect, sizes = target.dialect, list[int]()
-    columns, table = [dialect.column(*one) for one in _KEPT.items()], dialect.table(TableName(schema, NAME))
+    columns = [dialect.column(*one) for one in _KEPT.items()]
+    table = target.relation(target.existing(TableName(schema, NAME)))
     stage = target.temporary(f"({target.definitions(columns)})")
     target.write(stage, columns, _batches(rejects, sizes))
     whose = dict(
         zip(_WHOSE, map(dialect.text, (job.flow.options.pipeline, job.into.schema, job.into.name)), strict=True)
     )
     ours = " AND ".join(f"{quote(name)} = {value}" for name, value in whose.items())
-    target.execute(f"DELETE FROM {table} WHERE {ours} AND (origin, content) IN (SELECT origin, content FROM {stage})")
-    target.execute(
-        f"INSERT INTO {table} ({listed([*_WHOSE, *_KEPT])}, quarantined_at)"
-        f" SELECT {', '.join(whose.values())}, {listed(_KEPT)}, {dialect.literal(job.now)} FROM {stage}"
-    )
+    target.delete(table, f"{ours} AND (origin, content) IN (SELECT origin, content FROM {stage})")
+    entries = f"SELECT {', '.join(whose.values())}, {listed(_KEPT)}, {dialect.literal(job.now)} FROM {stage}"
+    target.insert(table, [*_WHOSE, *_KEPT, "quarantined_at"], entries)
     return sum(sizes)
 
 

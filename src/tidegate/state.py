@@ -21,7 +21,7 @@ FORMAT = 2  # 2 added the fields of `Details` that have defaults
 RUNS_KEPT = 1000  # of each table
 
 _WHOSE = dict.fromkeys(["pipeline", "table_schema", "table_name"], Type(Kind.TEXT, 255))  # sized for an index
-_STATE = _WHOSE | {
+STATE_COLUMNS = _WHOSE | {
     "watermark": TEXT,
     "status": TEXT,
     "last_success": INSTANT,
@@ -34,9 +34,9 @@ _STATE = _WHOSE | {
     "position": TEXT,
     "details": TEXT,
 }
-_RUNS = _WHOSE | {"run": BIGINT, "started_at": INSTANT, "milliseconds": BIGINT, "command": TEXT, "status": TEXT}
-_RUNS |= dict.fromkeys(["rows_read", "inserted", "updated", "deleted"], BIGINT)
-_RUNS |= {"watermark": TEXT, "error": TEXT, "report": TEXT}
+RUN_COLUMNS = _WHOSE | {"run": BIGINT, "started_at": INSTANT, "milliseconds": BIGINT, "command": TEXT, "status": TEXT}
+RUN_COLUMNS |= dict.fromkeys(["rows_read", "inserted", "updated", "deleted"], BIGINT)
+RUN_COLUMNS |= {"watermark": TEXT, "error": TEXT, "report": TEXT}
 
 
 @dataclass(frozen=True)
@@ -139,6 +139,15 @@ class State:
         return replace(self, position=None, set_aside=self.position or self.set_aside)
 
 
+def require_known_format(newest: int | None) -> None:
+    if newest and newest > FORMAT:
+        raise Refusal(
+            f"The target's state has format {newest}, and this tidegate knows formats up to {FORMAT}."
+            " Upgrade tidegate.",
+            "newer_state",
+        )
+
+
 class StateStore:
     """The state tables, as one transaction sees them."""
 
@@ -151,17 +160,12 @@ class StateStore:
         """Refuses state that a newer tidegate wrote, before anything relies on its columns."""
         if self._session.describe(self._names[0]) is None:
             return False
-        newest = self._session.query(f"SELECT max(format_version) FROM {self._state}")[0][0]
-        if newest and newest > FORMAT:
-            raise Refusal(
-                f"The target's state has format {newest}, and this tidegate knows formats up to {FORMAT}."
-                " Upgrade tidegate.",
-                "newer_state",
-            )
+        require_known_format(self._session.query(f"SELECT max(format_version) FROM {self._state}")[0][0])
         return True
 
     def read(self, *tables: TableName) -> list[State]:
         """The state of every pipeline, for these tables, or for all if none is named."""
+        self._session.recall(tables)
         times = ", ".join(map(self._time, ("last_success", "last_failure")))
         plain = ("version", "runs", "watermark", "status", "error", "error_code")
         named = (self._equal({"table_schema": table.schema, "table_name": table.name}) for table in tables)
@@ -202,7 +206,9 @@ class StateWriter(StateStore):
 
     def create(self) -> None:
         dialect = self._dialect
-        for name, types, key in zip(self._names, (_STATE, _RUNS), ((*_WHOSE,), (*_WHOSE, "run")), strict=True):
+        for name, types, key in zip(
+            self._names, (STATE_COLUMNS, RUN_COLUMNS), ((*_WHOSE,), (*_WHOSE, "run")), strict=True
+        ):
             if self._session.describe(name) is None:
                 columns = [(dialect.key_column if one in key else dialect.column)(one, types[one]) for one in types]
                 index = Index(key, unique=True, primary=True)

@@ -139,3 +139,38 @@ class SQLite(FileDatabase):
                 connection.execute(sql, parameters)
             else:
                 connection.executescript(sql)
+
+
+class Lake(Database):
+    """A folder of Delta tables. SQL runs on copies of them, as the deltalake package reads them."""
+
+    kind = "delta"
+    _table_names = DuckDB._table_names
+
+    def __init__(self, path):
+        self.path = Path(path).absolute()
+        self.url = f"delta://{self.path}"
+
+    def table(self, folder):
+        from deltalake import DeltaTable
+
+        return DeltaTable(self.path / folder)
+
+    def data_files(self, folder):
+        """Those on the disk, whether the table has them or not."""
+        found = (path.relative_to(self.path / folder) for path in (self.path / folder).rglob("*.parquet"))
+        return [path for path in found if not path.parts[0].startswith("_")]
+
+    def connect(self):
+        connection = duckdb.connect()
+        connection.execute("SET TimeZone = 'UTC'")
+        for log in self.path.glob("*/_delta_log"):
+            names = ['"' + part.replace('"', '""') + '"' for part in log.parent.name.split(".", 1)]
+            if len(names) > 1:
+                connection.execute(f"CREATE SCHEMA IF NOT EXISTS {names[0]}")
+            connection.register("_rows", self.table(log.parent.name).to_pyarrow_table())
+            connection.execute(f"CREATE TABLE {'.'.join(names)} AS FROM _rows")
+        for name in ("state", "runs"):
+            if files := [str(path) for path in self.path.glob(f"_tidegate_state/*/{name}.parquet")]:
+                connection.execute(f"CREATE TABLE {STATE_PREFIX}{name} AS FROM read_parquet(?)", [files])
+        return connection

@@ -27,6 +27,10 @@ class Append:
         return 0
 
     def upsert(self, stage: str, covers: Filter) -> Counts:
+        with self._landing.near(stage):
+            return self._upsert(stage, covers)
+
+    def _upsert(self, stage: str, covers: Filter) -> Counts:
         landing = self._landing
         filled = self._fill_added_columns(stage)
         near = landing.where(covers) if covers != NOTHING and not landing.flow.index.columns else self._near(stage)

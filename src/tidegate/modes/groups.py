@@ -9,7 +9,7 @@ from tidegate.modes.append import Append
 
 
 class Groups(Append):
-    def upsert(self, stage: str, covers: Filter) -> Counts:
+    def _upsert(self, stage: str, covers: Filter) -> Counts:
         landing, target, key = self._landing, self._target, self._landing.flow.key
         # Rows before `start` are not read, so the stage says nothing of them.
         scope = EVERYTHING if landing.flow.options.full_refresh else landing.flow.scope
@@ -26,7 +26,7 @@ class Groups(Append):
             f"SELECT coalesce(sum({growth}), 0) FROM {sizes(stage, '1 = 1')} AS s"
             f" LEFT JOIN {sizes(landing.relation, near)} AS t ON {landing.matching(stage, key)} WHERE {growth} > 0"
         )
-        added = super().upsert(stage, covers)
+        added = super()._upsert(stage, covers)
         removed = self._remove_spare(stage, near)
         # Within a group, a row that came in the place of one that went counts as an update.
         replaced = added.inserted - int(grown)

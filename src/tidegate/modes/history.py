@@ -40,7 +40,7 @@ class History(Merge):
             )
         return 0
 
-    def upsert(self, stage: str, covers: Filter) -> Counts:
+    def _upsert(self, stage: str, covers: Filter) -> Counts:
         landing, target, dialect = self._landing, self._target, self._target.dialect
         target.prepare_lookup(stage, self._key)
         self._keep_latest(stage, self._staged)

@@ -6,6 +6,7 @@ In every statement the table is `t` and the stage is `s`.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
 from tidegate.dialect import listed, quote
@@ -90,6 +91,10 @@ class Landing:
             return f"({listed(names)}) IN (SELECT {listed(names)} FROM {stage})"
         return f"EXISTS (SELECT 1 FROM {self.inner(stage)} AS s WHERE {match})"
 
+    def near(self, stage: str) -> AbstractContextManager[None]:
+        """For a block that concerns only the rows which the index finds for staged ones."""
+        return self.target.near(self.table, stage, self.flow.index.columns)
+
     @property
     def now(self) -> str:
         return self.target.dialect.literal(self.job.now)
@@ -101,10 +106,8 @@ class Landing:
     def insert(self, source: str, condition: str = "1 = 1", own: Mapping[str, str] | None = None) -> int:
         """Insert the loaded columns of `s`, which `source` names, and the mode's `own`."""
         values = {**{column.name: f"s.{quote(column.name)}" for column in self.columns}, **(own or {}), **self.stamps}
-        return self.target.execute(
-            f"INSERT INTO {self.relation} ({listed(values)}) SELECT {', '.join(values.values())}"
-            f" FROM {source} WHERE {condition}"
-        )
+        query = f"SELECT {', '.join(values.values())} FROM {source} WHERE {condition}"
+        return self.target.insert(self.relation, list(values), query)
 
     def update(self, values: Mapping[str, str], condition: str, stage: str = "") -> int:
         return self.target.update(self.table, {**values, **self.stamps}, condition, stage)
@@ -116,6 +119,4 @@ class Landing:
         """
         keep = self.target.temporary(f"AS {kept}")
         gone = self.target.delete(relation, condition)
-        return gone - self.target.execute(
-            f"INSERT INTO {relation} ({listed(names)}) SELECT {listed(names)} FROM {keep}"
-        )
+        return gone - self.target.insert(relation, names, f"SELECT {listed(names)} FROM {keep}")

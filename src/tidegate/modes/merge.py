@@ -10,6 +10,7 @@ from tidegate.errors import LoadError, Refusal
 from tidegate.filters import NOTHING, Filter, all_of
 from tidegate.layout import DELETED_AT
 from tidegate.modes.landing import Landing
+from tidegate.target import Upsert
 
 
 class Merge:
@@ -39,7 +40,11 @@ class Merge:
         return self._keep_first(landing.relation, landing.table.names, repeated)
 
     def upsert(self, stage: str, covers: Filter) -> Counts:
-        landing, dialect = self._landing, self._target.dialect
+        with self._landing.near(stage):
+            return self._upsert(stage, covers)
+
+    def _upsert(self, stage: str, covers: Filter) -> Counts:
+        landing = self._landing
         self._target.prepare_lookup(stage, self._key)
         self._keep_latest(stage, self._names)
         match = landing.matching(stage, self._key)
@@ -48,11 +53,9 @@ class Merge:
         if landing.job.layout.marks_deletes:
             marked = f"{match} AND t.{DELETED_AT} IS NOT NULL"
             returned = landing.update(values | {DELETED_AT: "NULL"}, marked, stage)
-        changed = f"{match} AND {dialect.differ(landing.columns, 't', 's')}"
-        changed += self._unless_older(covers)
-        updated = landing.update(values, changed, stage)
-        present = landing.inner(landing.relation)
-        inserted = landing.insert(f"{stage} AS s", f"NOT EXISTS (SELECT 1 FROM {present} AS t WHERE {match})")
+        allowed, keys = "1 = 1" + self._unless_older(covers), landing.inner(landing.relation)
+        rows = Upsert(stage, match, landing.columns, values | landing.stamps, allowed, keys)
+        inserted, updated = self._target.upsert(landing.table, rows)
         return Counts(inserted=inserted + returned, updated=updated)
 
     def remove_absent(self, stage: str, covers: Filter) -> int:

@@ -58,7 +58,8 @@ def _last_states(landing: Landing, staged: Staged) -> Counts:
     if staged.truncates:
         counts += Counts(deleted=mode.remove_absent(keys(f"{ORDER} > {staged.truncates[-1][0]}"), EVERYTHING))
     if staged.deletes:
-        counts += Counts(deleted=mode.remove_absent(keys("1 = 0"), Raw(landing.among(staged.deletes, key))))
+        with landing.near(staged.deletes):
+            counts += Counts(deleted=mode.remove_absent(keys("1 = 0"), Raw(landing.among(staged.deletes, key))))
     return counts
 
 

@@ -20,8 +20,14 @@ _STARTS, _ENDS, _NEXT_GONE = "_tidegate_starts", "_tidegate_ends", "_tidegate_ne
 
 class Timeline(History):
     def replay(self, staged: Staged) -> Counts:
+        line = self._events(staged)
+        with self._landing.near(line):
+            self._add_kept_states(line)
+            return self._apply(staged, line)
+
+    def _apply(self, staged: Staged, line: str) -> Counts:
         landing, target, dialect, own = self._landing, self._target, self._target.dialect, self._own
-        spans = target.temporary(f"AS {self._spans(self._line(staged))}")
+        spans = target.temporary(f"AS {self._spans(line)}")
         target.prepare_lookup(staged.upserts, [ORDER])
         # A version has the values of its span's last state, since only tracked columns are equal within it.
         states = (
@@ -46,9 +52,11 @@ class Timeline(History):
     def _tracked(self) -> list[Column]:
         return [column.target for column in self._landing.job.layout.columns if self._opens_versions(column)]
 
-    def _line(self, staged: Staged) -> str:
-        landing, target, dialect, key = self._landing, self._target, self._target.dialect, listed(self._key)
-        row = dialect.fingerprint(self._tracked(), "t") if self._tracked() else "nullif(0, 1)"
+    def _row(self) -> str:
+        return self._target.dialect.fingerprint(self._tracked(), "t") if self._tracked() else "nullif(0, 1)"
+
+    def _events(self, staged: Staged) -> str:
+        landing, target, key, row = self._landing, self._target, listed(self._key), self._row()
         numbers = f"{ORDER}, {COMMIT}, {TIME}"
         events = [f"SELECT {key}, {numbers}, 0 AS {_GONE}, {row} AS {_ROW} FROM {staged.upserts} AS t"]
         events += [f"SELECT {key}, {numbers}, 1, NULL FROM {staged.deletes}"] if staged.deletes else []
@@ -59,14 +67,17 @@ class Timeline(History):
                 f"INSERT INTO {line} SELECT {key}, {order}, {commit}, {time}, 1, NULL FROM ({present}"
                 f" UNION SELECT {key} FROM {staged.upserts} WHERE {ORDER} < {order}) AS t"
             )
+        return line
+
+    def _add_kept_states(self, line: str) -> None:
+        landing, dialect, key, row = self._landing, self._target.dialect, listed(self._key), self._row()
         touched = f"FROM {landing.relation} AS t WHERE {landing.among(line, self._key)}"
-        target.execute(
+        self._target.execute(
             f"INSERT INTO {line} SELECT {key}, {_CURRENT}, {_CURRENT}, {dialect.microseconds(self._from)}, 0, {row}"
             f" {touched} AND {self._to} IS NULL"
             f" UNION ALL SELECT {key}, {_CLOSED}, {_CLOSED}, {dialect.microseconds(f'max({self._to})')} - 1, 1, NULL"
             f" {touched} AND {self._to} IS NOT NULL GROUP BY {landing.by_key()}"
         )
-        return line
 
     def _spans(self, line: str) -> str:
         key, by_key = listed(self._key), self._landing.by_key()

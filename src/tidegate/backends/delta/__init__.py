@@ -1,0 +1,22 @@
+"""Folders of Delta tables, as a target.
+
+The modes run their SQL in a scratch DuckDB, on a `Draft`: a view of the table's files, less the rows that the load
+removed, plus those that it added. One Delta commit then swaps the files that changed and names the new state.
+"""
+
+from __future__ import annotations
+
+from importlib.util import find_spec
+
+from tidegate.backends import Access
+from tidegate.errors import missing_extra
+from tidegate.options import RunOptions
+from tidegate.target import Target
+
+
+def connect(address: str, access: Access, options: RunOptions) -> Target:
+    if not (find_spec("deltalake") and find_spec("fsspec")):
+        raise missing_extra("delta", "Delta Lake")
+    from tidegate.backends.delta.database import Lake
+
+    return Lake(address, options)

@@ -1,0 +1,34 @@
+"""The scratch DuckDB in which a lake's transactions run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from tidegate.backends.delta.storage import Storage, translate
+from tidegate.backends.duckdb.connection import Connection
+from tidegate.backends.duckdb.database import IN_MEMORY
+from tidegate.errors import Error
+
+
+class _Finished(Exception):
+    pass
+
+
+class Scratch(Connection):
+    def __init__(self, storage: Storage) -> None:
+        super().__init__(IN_MEMORY, "write")
+        self._path = storage.address  # for messages
+        self.execute("SET arrow_lossless_conversion = false")  # Parquet needs Arrow's plain types
+        if files := storage.mount():
+            self._driver.register_filesystem(files)
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """Always rolled back: what is to stay is in the lake by then."""
+        with suppress(_Finished), super().transaction():
+            yield
+            raise _Finished
+
+    def _translate(self, error: Exception) -> Error:
+        return translate(error, self._path) if "AWS Error" in str(error) else super()._translate(error)

@@ -1,0 +1,57 @@
+"""A folder of Delta tables as a target."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from tidegate.backends.delta.connection import Scratch
+from tidegate.backends.delta.dialect import DEFAULT_SCHEMA, STATE, DeltaDialect, folder_of
+from tidegate.backends.delta.session import DeltaSession
+from tidegate.backends.delta.storage import open_storage
+from tidegate.options import RunOptions, duration
+from tidegate.schema import Column, Listed, Table, TableName
+from tidegate.source import CursorFacts, Identity
+from tidegate.target import Target
+
+
+class Lake(Target):
+    dialect: DeltaDialect
+    default_schema = DEFAULT_SCHEMA
+
+    def __init__(self, address: str, options: RunOptions) -> None:
+        self.storage, self.dialect = open_storage(address, duration(options.timeout).total_seconds()), DeltaDialect()
+        self._connection = Scratch(self.storage)
+
+    def identity(self) -> Identity:
+        return Identity(self.dialect.title, self.storage.address)
+
+    def tables(self) -> list[Listed]:
+        folders = (name for name, size in self.storage.list("").items() if size is None)
+        found = (name for name in sorted(folders) if self.storage.has(f"{name}/_delta_log"))
+        return [Listed(TableName(DEFAULT_SCHEMA, name)) for name in found]
+
+    @contextmanager
+    def snapshot(self, tables: Sequence[Table] = ()) -> Iterator[DeltaSession]:
+        with ExitStack() as held, self._connection.transaction():
+
+            def lock(name: TableName) -> None:
+                if name.schema:  # else it guards the making of state tables, of which there are none
+                    held.enter_context(self.storage.lock(f"{STATE}/{folder_of(name)}/lock"))
+
+            yield DeltaSession(self._connection, self.dialect, lock, self.storage)
+
+    @contextmanager
+    def transaction(self) -> Iterator[DeltaSession]:
+        with self.snapshot() as session:
+            yield session
+            session.commit()
+
+    def cursor_facts(self, table: Table, column: Column) -> CursorFacts:
+        return CursorFacts(column.type.kind)
+
+    def interrupt(self) -> None:
+        self._connection.interrupt()
+
+    def close(self) -> None:
+        self._connection.close()

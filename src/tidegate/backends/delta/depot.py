@@ -1,0 +1,105 @@
+"""Range tasks write Parquet files, wherever they run. The table's first commit names them all at once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from tidegate.backends.delta.dialect import folder_of
+from tidegate.backends.delta.draft import Draft, fields_of
+from tidegate.backends.delta.log import Version
+from tidegate.backends.delta.session import DeltaSession
+from tidegate.backends.delta.staging import Plan, Staging, notes_of
+from tidegate.backends.delta.storage import Storage
+from tidegate.backends.delta.writing import Writer
+from tidegate.ranged.depot import Depot, Part, Stage, superseded
+from tidegate.schema import Column, TableName
+from tidegate.source import Snapshot, Source
+from tidegate.target import Index, Transaction
+
+if TYPE_CHECKING:
+    from tidegate.job import Job
+
+_STAGED = "load"  # starts the name of a stage's file
+_YOUNG = 10  # versions, up to which a table's log surely goes back to its first
+
+
+class FileDepot(Depot):
+    def create(self, target: Transaction, stage: Stage, columns: Sequence[Column], index: Index, job: Job) -> None:
+        session = _session(target)
+        storage, folder, parts = session.storage, folder_of(job.into), job.flow.options.partition_by
+        # Where no lock keeps other runs away, one may be about to commit the old stage's files.
+        _clear(session, stage.name, with_files=storage.has_locks)
+        if job.existing or job.layout.is_stamped or job.flow.mode == "scd2":  # the mode will copy the rows
+            folder, parts = f"{notes_of(stage.name)}/files", ()
+        parts = tuple(name for name in dict.fromkeys(parts) if any(one.name == name for one in columns))
+        Staging(storage, stage.name, Plan(stage.token, folder, fields_of(columns), parts, index.columns)).begin()
+
+    def drop(self, target: Transaction, name: TableName) -> None:
+        _clear(_session(target), name, with_files=True)
+
+    def parts(self, target: Snapshot, stage: Stage) -> list[Part] | None:
+        staging = _session(target).staging(stage.name)
+        return [part for part, _ in staging.contents] if staging and staging.plan.token == stage.token else None
+
+    def add(self, target: Transaction, stage: Stage, parts: Sequence[Part]) -> None:
+        if not _current(_session(target).storage, stage).extend(parts):
+            raise superseded()
+
+    def fill(self, target: Transaction, stage: Stage, part: Part, write: Callable[[str], Part]) -> int:
+        session = _session(target)
+        staging = _current(session.storage, stage)
+        if staging.done(part)[0].rows is not None:
+            return 0
+        plan, draft = staging.plan, Draft(session, stage.name, None, staging.plan.fields, staging.parts)
+        draft.order = plan.order
+        done, writer = write(draft.added), Writer(session.storage, plan.folder, plan.parts, plan.order, _STAGED)
+        try:
+            files = draft.write(writer)
+            _current(session.storage, stage)  # or the files would come too late to be cleared away
+            if staging.done(part)[0].rows is not None:  # a twin was quicker
+                writer.discard()
+                return 0
+        except BaseException:
+            writer.discard()
+            raise
+        staging.finish(done, files)
+        return done.rows or 0
+
+
+def _session(target: Snapshot) -> DeltaSession:
+    assert isinstance(target, DeltaSession)
+    return target
+
+
+def _current(storage: Storage, stage: Stage) -> Staging:
+    staging = Staging.find(storage, stage.name)
+    if staging is None or staging.plan.token != stage.token:
+        raise superseded()
+    return staging
+
+
+def _clear(session: DeltaSession, name: TableName, *, with_files: bool) -> None:
+    storage, notes, staging = session.storage, notes_of(name), session.staging(name)
+    session.drop_table(name)
+    if staging and with_files and not staging.folder.startswith(notes):
+        _sweep(storage, staging.folder)
+    for path in ("stage.json", "parts.json"):
+        storage.discard(f"{notes}/{path}")
+    for folder in ("done", "files"):
+        storage.discard_folder(f"{notes}/{folder}")
+
+
+def _sweep(storage: Storage, folder: str) -> None:
+    """Remove what killed and duplicated tasks left in a new table's folder. In an older one, vacuum will."""
+    version = Version(storage, folder)
+    if version.number > _YOUNG:
+        return
+    published = {one.path for one in (Version(storage, folder, 0) if version.number > 0 else version).files}
+    for path, size in storage.list(folder, deep=True).items():
+        if size is not None and path.rpartition("/")[2].startswith(f"{_STAGED}-") and path not in published:
+            storage.discard(f"{folder}/{path}")
+
+
+def offer(source: Source) -> Depot:
+    return FileDepot()

@@ -1,0 +1,89 @@
+"""DuckDB's SQL, with only the types that Delta has, and the folder that each table gets."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from tidegate.backends.duckdb.dialect import DuckDBDialect, column_of
+from tidegate.dialect import quote
+from tidegate.errors import Refusal
+from tidegate.schema import MOMENTS, OWN_PREFIX, Column, TableName, Type
+
+DEFAULT_SCHEMA = "main"
+STATE, RUNS = f"{OWN_PREFIX}state", f"{OWN_PREFIX}runs"
+PLAIN_TIMESTAMP = "timestamp_ntz"
+
+_NATIVES = {
+    "boolean": "BOOLEAN",
+    "byte": "TINYINT",
+    "short": "SMALLINT",
+    "integer": "INTEGER",
+    "long": "BIGINT",
+    "float": "FLOAT",
+    "double": "DOUBLE",
+    "string": "VARCHAR",
+    "binary": "BLOB",
+    "date": "DATE",
+    "timestamp": "TIMESTAMP WITH TIME ZONE",
+    PLAIN_TIMESTAMP: "TIMESTAMP",
+}
+_DELTAS = {native: name for name, native in _NATIVES.items()}
+# Not by %XX, and no % at all: deltalake would decode it, and so open another folder.
+_NOT_IN_FOLDER_NAMES = re.compile(r"[%/\\\x00-\x1f\x7f]|^\.|^_(?=delta_log$)")
+
+
+def folder_of(name: TableName) -> str:
+    return _NOT_IN_FOLDER_NAMES.sub(lambda found: f"~{ord(found[0]):02X}", name.shown(DEFAULT_SCHEMA))
+
+
+def delta_type(native: str) -> Any:
+    """As the log's schema spells it. None where Delta has no such type."""
+    if native.endswith("[]"):
+        item = delta_type(native.removesuffix("[]"))
+        return item and {"type": "array", "elementType": item, "containsNull": True}
+    return native.lower() if re.fullmatch(r"DECIMAL\(\d+,\d+\)", native) else _DELTAS.get(native)
+
+
+def native_type(type: Any, column: str) -> str:
+    match type:
+        case {"type": "array"}:
+            return native_type(type["elementType"], column) + "[]"
+        case {"type": "map"}:
+            return f"MAP({native_type(type['keyType'], column)}, {native_type(type['valueType'], column)})"
+        case {"type": "struct"}:
+            members = (f"{quote(one['name'])} {native_type(one['type'], column)}" for one in type["fields"])
+            return f"STRUCT({', '.join(members)})"
+    if type.startswith("decimal"):
+        return str(type).upper().replace(" ", "")
+    if type not in _NATIVES:
+        raise Refusal(
+            f'The target\'s column "{column}" has the type {type}, which tidegate cannot write. Load into a new table'
+            " with --into.",
+            "unsupported_table",
+        )
+    return _NATIVES[type]
+
+
+class DeltaDialect(DuckDBDialect):
+    name = "delta"
+    title = "Delta Lake"
+
+    def __init__(self) -> None:
+        super().__init__("temp")
+
+    def table(self, name: TableName) -> str:
+        return quote(name.name if name.name in (STATE, RUNS) else f"delta:{folder_of(name)}")
+
+    def fold(self, name: str) -> str:
+        return name.lower()
+
+    def column(self, name: str, type: Type) -> Column:
+        if type.item:
+            return column_of(name, self.column(name, type.item).native + "[]")
+        nearest = super().column(name, type)
+        return nearest if delta_type(nearest.native) else column_of(name, "VARCHAR")
+
+    def unfit(self, type: Type) -> str | None:
+        """Delta's calendar runs from the year 1 to 9999."""
+        return r"infinity|BC$|^\d{5}" if type.kind in MOMENTS else super().unfit(type)

@@ -1,0 +1,200 @@
+"""Where the state of a Delta table is kept, and how it gets into and out of the scratch state tables.
+
+A commit's own notes go when the log is cleaned up. What every checkpoint keeps is one number for each application.
+So the state is a file, written before the commit, and the commit has the number that names it:
+
+    TABLE/_tidegate_state/<token>.parquet     vacuum leaves a folder with such a name alone
+
+What must not get in the way of a running load, or has no table to commit to, is written without a commit:
+
+    _tidegate_state/TABLE/state.parquet       a copy, with any failure since; believed only while its token is current
+    _tidegate_state/TABLE/runs.parquet        the record of loads
+    _tidegate_state/TABLE/verifies.parquet    and of comparisons
+"""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tidegate.backends.delta.dialect import RUNS, STATE, folder_of
+from tidegate.backends.delta.log import Version
+from tidegate.backends.delta.storage import Storage
+from tidegate.backends.duckdb.session import DuckDBSession
+from tidegate.dialect import quote
+from tidegate.errors import Transient
+from tidegate.schema import OWN_PREFIX, Table, TableName
+from tidegate.state import RUN_COLUMNS, STATE_COLUMNS, require_known_format
+
+_RANDOM_BITS = 24  # of a token, so that two runs that race do not write one file
+_STATES_KEPT = 10  # for readers that opened the table a moment ago
+_NOTES = {"state": (STATE, "true"), "runs": (RUNS, "run > 0"), "verifies": (RUNS, "run < 0")}
+_INCOMING = f"{OWN_PREFIX}recalled"
+
+
+def turn_of(token: int) -> int:
+    """How many commits tidegate has made to the table."""
+    return token >> _RANDOM_BITS
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A state, and the commit that named it."""
+
+    rows: pa.Table
+    token: int
+    number: int
+
+    def dump(self) -> bytes:
+        return _dump(self.rows.replace_schema_metadata({"token": str(self.token), "version": str(self.number)}))
+
+    @staticmethod
+    def load(rows: pa.Table | None) -> Saved | None:
+        return (
+            None if rows is None else Saved(rows, *(int(rows.schema.metadata[one]) for one in (b"token", b"version")))
+        )
+
+
+def _dump(rows: pa.Table) -> bytes:
+    sink = pa.BufferOutputStream()
+    pq.write_table(rows, sink, compression="zstd", write_statistics=False)
+    return bytes(sink.getvalue())
+
+
+def _read(storage: Storage, path: str) -> pa.Table | None:
+    """A damaged file counts as a missing one, which is safe: the table is then refused as a stranger's."""
+    content = storage.read(path)
+    try:
+        return None if content is None else pq.ParquetFile(pa.BufferReader(content)).read(use_threads=False)
+    except (pa.ArrowException, OSError):
+        return None
+
+
+def _path(folder: str, token: int) -> str:
+    return f"{folder}/{STATE}/{token}.parquet"
+
+
+def _current(version: Version) -> Saved | None:
+    storage, folder = version.storage, version.folder
+    copy = Saved.load(_read(storage, f"{STATE}/{folder}/state.parquet"))
+    if not version.exists or (copy and copy.token == version.token):
+        return copy
+    saved = Saved.load(_read(storage, _path(folder, version.token))) if version.token else None
+    if saved is None and version.token and version.latest().token != version.token:
+        raise Transient("Other runs loaded the table as its state was read. Run again.", "conflict")
+    return saved
+
+
+class Keeper:
+    def __init__(self, scratch: DuckDBSession, storage: Storage, opened: Callable[[str], Version]) -> None:
+        self._scratch, self._storage, self._opened = scratch, storage, opened
+        self._recalled: dict[str, dict[str, pa.Table]] = {}
+        for name, types in ((STATE, STATE_COLUMNS), (RUNS, RUN_COLUMNS)):
+            columns = [scratch.dialect.column(*one) for one in types.items()]
+            scratch.create_temporary(quote(name), f"({scratch.definitions(columns)})")
+
+    def table(self, name: TableName) -> Table:
+        """The state tables are always there, if only in the scratch database."""
+        return Table(name, ())
+
+    def folders(self) -> list[str]:
+        """Those of the tables that have a state."""
+        noted = set(self._storage.list(STATE))
+        others = (name for name, size in self._storage.list("").items() if size is None and name not in {STATE, *noted})
+        return sorted({*noted, *(name for name in others if self._storage.has(f"{name}/{STATE}"))})
+
+    def recall(self, folder: str) -> None:
+        if folder in self._recalled:
+            return
+        version = self._opened(folder)
+        if saved := _current(version):
+            require_known_format(max(saved.rows["format_version"].to_pylist(), default=None))
+            # RESTORE takes the rows back and leaves the token, so the position would be ahead of them.
+            position = "'{}'" if version.was_restored_since(saved.number) else "position"
+            self._enter(STATE, folder, saved.rows, f"* REPLACE ({position} AS position)")
+        for name in ("runs", "verifies"):
+            if rows := _read(self._storage, f"{STATE}/{folder}/{name}.parquet"):
+                self._enter(RUNS, folder, rows, "*")
+        self._recalled[folder] = self.notes(folder)
+
+    def _enter(self, table: str, folder: str, rows: pa.Table, outputs: str) -> None:
+        """A folder that was renamed brings rows that are another table's."""
+        self._scratch.keep(_INCOMING, rows)
+        ours = self._within(_INCOMING, folder)
+        self._scratch.execute(f"INSERT INTO {table} BY NAME SELECT {outputs} FROM {_INCOMING} WHERE {ours}")
+
+    def _within(self, table: str, folder: str) -> str:
+        names = (
+            TableName(*row) for row in self._scratch.query(f"SELECT DISTINCT table_schema, table_name FROM {table}")
+        )
+        return " OR ".join(self._named(name) for name in names if folder_of(name) == folder) or "false"
+
+    def _named(self, name: TableName) -> str:
+        text = self._scratch.dialect.text
+        return f"(table_schema = {text(name.schema)} AND table_name = {text(name.name)})"
+
+    def claim(self, name: TableName) -> None:
+        """Two names can have one folder, such as "a.b" and b of the schema a. The rows are now this one's."""
+        others = f"({self._within(STATE, folder_of(name))}) AND NOT {self._named(name)}"
+        self._scratch.execute(f"DELETE FROM {STATE} WHERE {others}")
+
+    def notes(self, folder: str) -> dict[str, pa.Table]:
+        within = {table: self._within(table, folder) for table in (STATE, RUNS)}
+        return {
+            name: self._scratch.arrow(f"FROM {table} WHERE {condition} AND ({within[table]}) ORDER BY ALL")
+            for name, (table, condition) in _NOTES.items()
+        }
+
+    def changes(self) -> dict[str, dict[str, pa.Table]]:
+        """For each folder, those of its notes that this transaction has changed."""
+        return {
+            folder: {name: rows for name, rows in self.notes(folder).items() if not rows.equals(before[name])}
+            for folder, before in self._recalled.items()
+        }
+
+    def has_moved(self, folder: str, state: pa.Table) -> bool:
+        """Whether more has changed than the note of a failure, which leaves the state's version alone."""
+
+        def versions(rows: pa.Table) -> list[dict[str, object]]:
+            return [one for one in rows.select(["pipeline", "version"]).to_pylist() if one["version"]]
+
+        return versions(state) != versions(self._recalled[folder]["state"])
+
+
+def propose(version: Version, state: pa.Table) -> Saved:
+    """Write the state that the next commit is to name."""
+    saved = Saved(
+        state, (turn_of(version.token) + 1) << _RANDOM_BITS | secrets.randbits(_RANDOM_BITS), version.number + 1
+    )
+    path = _path(version.folder, saved.token)
+    version.storage.put(path, saved.dump())
+    with version.storage.translating():
+        version.storage.make_durable(path)
+    return saved
+
+
+def withdraw(version: Version, saved: Saved) -> None:
+    version.storage.discard(_path(version.folder, saved.token))
+
+
+def write_notes(version: Version, notes: dict[str, pa.Table], committed: Saved | None) -> None:
+    folder = f"{STATE}/{version.folder}"
+    for name, rows in notes.items():
+        if not (len(rows) or version.exists):
+            version.storage.discard(f"{folder}/{name}.parquet")
+            continue
+        saved = replace(committed, rows=rows) if committed else Saved(rows, version.token, version.number)
+        version.storage.put(f"{folder}/{name}.parquet", saved.dump() if name == "state" else _dump(rows))
+    if not version.exists and not version.storage.list(folder):
+        version.storage.discard_folder(folder)
+
+
+def drop_old_states(version: Version, token: int) -> None:
+    for name in version.storage.list(f"{version.folder}/{STATE}"):
+        stem = name.partition(".")[0]
+        if stem.isdecimal() and turn_of(int(stem)) <= turn_of(token) - _STATES_KEPT:
+            version.storage.discard(f"{version.folder}/{STATE}/{name}")

@@ -1,0 +1,219 @@
+"""One version of a Delta table, and the commit that makes the next. All use of the Delta log is here."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Protocol
+from urllib.parse import unquote
+
+import pyarrow as pa
+from deltalake import CommitProperties, DeltaTable, Field, Schema, TableFeatures, Transaction
+from deltalake.exceptions import TableNotFoundError
+from deltalake.transaction import AddAction, RemoveAction, create_table_with_add_actions
+
+from tidegate.backends.delta.dialect import PLAIN_TIMESTAMP
+from tidegate.backends.delta.storage import Storage
+from tidegate.errors import Blocked, BusyError, Error, Refusal
+
+_APPLICATION = "tidegate"
+_RETENTION = "delta.deletedFileRetentionDuration"
+# A table that is loaded every minute would keep ten thousand copies of its busiest file in Delta's usual week.
+_PROPERTIES = {
+    _RETENTION: "interval 1 day",
+    "delta.logRetentionDuration": "interval 1 day",
+    "delta.checkpointInterval": "20",
+}
+
+Fields = list[dict[str, Any]]  # as the log's schema has them
+
+
+@dataclass(frozen=True)
+class DataFile:
+    path: str  # from the table's folder
+    size: int
+    rows: int | None
+    partition: Mapping[str, str | None]
+    stats: str = ""  # only of one that is yet to be committed
+
+
+@dataclass(frozen=True)
+class Edit:
+    """What one commit changes."""
+
+    fields: Fields
+    parts: tuple[str, ...]
+    added: Sequence[DataFile] = ()
+    removed: Sequence[DataFile] = ()
+    changes_rows: bool = True
+    said: Mapping[str, Any] = field(default_factory=dict)  # shown in the table's history
+
+
+class Stored(Protocol):
+    """Files that hold a table's rows."""
+
+    storage: Storage
+    folder: str
+    parts: tuple[str, ...]
+
+    @property
+    def files(self) -> list[DataFile]: ...
+
+    def member(self, group: str, column: str) -> Any:
+        """Each file's `min`, `max`, `null_count` or `partition` value of a column, in Arrow. None if none has one."""
+
+
+class Version:
+    """The table as it was when this was made. `number` is -1 where there was none."""
+
+    def __init__(self, storage: Storage, folder: str, number: int | None = None) -> None:
+        self.storage, self.folder = storage, folder
+        self._table: DeltaTable | None = None
+        self.number, self.token = -1, 0  # the token names tidegate's state
+        self.fields: Fields = []
+        self.parts: tuple[str, ...] = ()
+        with storage.translating():
+            try:
+                self._table = table = DeltaTable(storage.uri(folder), number, storage.options)
+            except TableNotFoundError:
+                storage.has(f"{folder}/_delta_log")  # raises if the folder is only out of reach
+                return
+            self.number, self.token = table.version(), table.transaction_version(_APPLICATION) or 0
+            self.fields = json.loads(table.schema().to_json())["fields"]
+            self.parts = tuple(table.metadata().partition_columns)
+
+    @property
+    def exists(self) -> bool:
+        return self._table is not None
+
+    def latest(self) -> Version:
+        return Version(self.storage, self.folder)
+
+    @cached_property
+    def actions(self) -> pa.Table:
+        """A row for each file, with its statistics."""
+        assert self._table
+        with self.storage.translating():
+            return pa.table(self._table.get_add_actions())
+
+    @cached_property
+    def files(self) -> list[DataFile]:
+        if not self.exists or not len(self.actions):
+            return []
+        plain = (self.actions[name].to_pylist() for name in ("path", "size_bytes", "num_records"))
+        values = [self.member("partition", name).cast(pa.string()).to_pylist() for name in self.parts]
+        return [
+            DataFile(unquote(path), size, rows, dict(zip(self.parts, partition, strict=True)))
+            for path, size, rows, *partition in zip(*plain, *values, strict=True)
+        ]
+
+    def member(self, group: str, column: str) -> Any:
+        if group not in self.actions.column_names or (at := self.actions[group].type.get_field_index(column)) < 0:
+            return None
+        return self.actions[group].flatten()[at]
+
+    def require_plain(self) -> None:
+        """Refuse a table in which a file's rows do not mean what they say, or that has rules for new ones."""
+        if self._table is None:
+            return
+        settings = self._table.metadata().configuration
+        rules = ("delta.invariants", "delta.generationExpression", "delta.identity")
+        vectors = self.actions["deletion_vector"] if "deletion_vector" in self.actions.column_names else None
+        features = {
+            "column mapping": settings.get("delta.columnMapping.mode", "none") != "none",
+            "check constraints": any(name.startswith("delta.constraints.") for name in settings),
+            "generated or checked columns": any(
+                key.startswith(rules) for one in self.fields for key in one["metadata"]
+            ),
+            "deletion vectors": vectors is not None and vectors.null_count < len(vectors),
+            "files outside its folder": any(one.path.startswith("/") or ":/" in one.path for one in self.files),
+        }
+        if used := [name for name, is_used in features.items() if is_used]:
+            raise Refusal(
+                f"The Delta table has {used[0]}, which tidegate cannot write. Remove that feature, or load into a new"
+                " table with --into.",
+                "unsupported_table",
+            )
+
+    def was_restored_since(self, number: int) -> bool:
+        if self._table is None or number >= self.number:
+            return False
+        with self.storage.translating():
+            return any(one.get("operation") == "RESTORE" for one in self._table.history(self.number - number))
+
+    def ready_for(self, edit: Edit) -> Version:
+        """Commit what deltalake cannot put in one commit with rows. Neither step changes a value."""
+        table, known = self._table, len(self.fields)
+        if table is None or edit.fields == self.fields:
+            return self
+        alone = CommitProperties(max_commit_retries=0)
+        is_plain = any(json.dumps(PLAIN_TIMESTAMP) in json.dumps(one["type"]) for one in edit.fields)
+        if is_plain and "timestampNtz" not in (table.protocol().reader_features or ()):
+            feature = TableFeatures.TimestampWithoutTimezone
+            self._attempt(lambda: table.alter.add_feature(feature, True, commit_properties=alone))
+        elif len(edit.removed) < len(self.files):
+            assert edit.fields[:known] == self.fields
+            new = [Field.from_json(json.dumps(one)) for one in edit.fields[known:]]
+            self._attempt(lambda: table.alter.add_columns(new, commit_properties=alone))
+        else:
+            return self
+        return Version(self.storage, self.folder, self.number + 1).ready_for(edit)
+
+    def commit(self, edit: Edit, token: int | None) -> None:
+        """As the very next version, or not at all: deltalake would otherwise try again on top of another's."""
+        now, table = round(time.time() * 1000), self._table
+        properties = CommitProperties(dict(edit.said), 0, [Transaction(_APPLICATION, token)] if token else None)
+        schema = Schema.from_json(json.dumps({"type": "struct", "fields": edit.fields}))
+        added = [AddAction(one.path, one.size, one.partition, now, edit.changes_rows, one.stats) for one in edit.added]
+        removed = [
+            RemoveAction(one.path, edit.changes_rows, now, one.size, dict(one.partition)) for one in edit.removed
+        ]
+
+        def write() -> None:
+            if table is None:
+                create_table_with_add_actions(
+                    self.storage.uri(self.folder),
+                    schema,
+                    added,
+                    partition_by=list(edit.parts),
+                    configuration=_PROPERTIES,
+                    storage_options=self.storage.options,
+                    commit_properties=properties,
+                )
+            elif edit.fields == self.fields:
+                table.create_write_transaction(
+                    [*added, *removed], "append", schema, list(edit.parts), commit_properties=properties
+                )
+            else:
+                table.create_write_transaction(
+                    [*added], "overwrite", schema, list(edit.parts), commit_properties=properties
+                )
+
+        self._attempt(write, token)
+        with self.storage.translating():
+            self.storage.make_durable(f"{self.folder}/_delta_log/{self.number + 1:020}.json")
+
+    def _attempt(self, write: Callable[[], None], token: int | None = None) -> None:
+        """`BusyError` means that nothing was committed. After any other error that is not known."""
+        try:
+            with self.storage.translating():
+                write()
+        except Error:
+            if self.latest().number == self.number:
+                raise
+            if token and Version(self.storage, self.folder, self.number + 1).token == token:
+                return  # only the answer was lost, or the checkpoint after it failed
+            if self.latest().token != self.token:
+                raise BusyError(
+                    "Another run loaded this table meanwhile, so this one changed nothing. Try again.", "stale"
+                ) from None
+            raise Blocked("Another program changed the table during the load. Try again.", "conflict") from None
+
+    def vacuum(self) -> None:
+        """Only where the table says how long to keep replaced files, as those do that tidegate made."""
+        if self._table and _RETENTION in self._table.metadata().configuration:
+            with self.storage.translating():
+                self._table.vacuum(dry_run=False, full=True)

@@ -1,0 +1,123 @@
+"""The end of a transaction: write the files, commit them with the state, and then look after the table."""
+
+from __future__ import annotations
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+
+import pyarrow as pa
+
+from tidegate import memory
+from tidegate.backends.delta import keeping, writing
+from tidegate.backends.delta.draft import Draft
+from tidegate.backends.delta.keeping import Saved
+from tidegate.backends.delta.log import DataFile, Edit, Version
+from tidegate.backends.duckdb.session import DuckDBSession
+from tidegate.errors import BusyError, Error
+from tidegate.events import emit
+
+_SMALL_FILES = 8  # so many in one partition are made into one
+_MOST_COMPACTED = 64  # by one run
+_JOINED = "joined"  # starts the name of a file that was made so
+_VACUUM_EVERY = 20  # commits
+
+
+def publish(version: Version, draft: Draft | None, state: pa.Table | None) -> tuple[Saved | None, Edit]:
+    """One commit for the rows of `draft` and for `state`. Only the quarantine has no state."""
+    writer, saved = _writer(version, draft) if draft else None, None
+
+    def withdraw() -> None:
+        if writer:
+            writer.discard()
+        if saved:
+            keeping.withdraw(version, saved)
+
+    try:
+        edit = _edit(version, draft, draft.write(writer)) if draft and writer else Edit(version.fields, version.parts)
+        if state is None and version.exists and not (edit.added or edit.removed):
+            return None, edit
+        memory.check()
+        version = version.ready_for(edit)
+        if state is not None:
+            saved = keeping.propose(version, state)
+            edit = replace(edit, said={"tidegate": state.select(["pipeline", "watermark"]).to_pylist()})
+    except BaseException:
+        withdraw()
+        raise
+    try:
+        version.commit(edit, saved.token if saved else None)
+    except BusyError:  # after any other error the commit may have happened, so its files stay
+        withdraw()
+        raise
+    return saved, edit
+
+
+def _writer(version: Version, draft: Draft, prefix: str = "part") -> writing.Writer:
+    return writing.Writer(version.storage, version.folder, draft.parts, draft.order, prefix)
+
+
+def _edit(version: Version, draft: Draft, files: Sequence[DataFile]) -> Edit:
+    before, after = ({one.path for one in some} for some in (version.files, files))
+    added, removed = (
+        [one for one in files if one.path not in before],
+        [one for one in version.files if one.path not in after],
+    )
+    return Edit(draft.fields, draft.parts, added, removed)
+
+
+def look_after(scratch: DuckDBSession, version: Version, draft: Draft | None, saved: Saved, edit: Edit) -> None:
+    """Keep the number of files, and so the cost of a run, from growing with the number of runs."""
+    keeping.drop_old_states(version, saved.token)
+    removed = {one.path for one in edit.removed}
+    if (
+        draft
+        and edit.added
+        and (small := _to_compact([*(one for one in version.files if one.path not in removed), *edit.added]))
+    ):
+        _compact(scratch, version.latest(), draft, small)
+    if keeping.turn_of(saved.token) % _VACUUM_EVERY == 0:
+        version.latest().vacuum()
+
+
+def _to_compact(files: Sequence[DataFile]) -> set[str]:
+    """A file that looks small may be a full one that compresses well, so being joined once has to be enough."""
+    fresh, joined = defaultdict(list), {}
+    for one in sorted(files, key=lambda one: -one.size):
+        if (one.rows or 0) < writing.FILE_ROWS // 4 and one.size < writing.FILE_BYTES // 16:
+            partition = tuple(one.partition.values())
+            if one.path.rpartition("/")[2].startswith(_JOINED):
+                joined[partition] = [one.path]
+            else:
+                fresh[partition].append(one.path)
+    crowded = [[*joined.get(key, ()), *paths] for key, paths in fresh.items() if len(paths) >= _SMALL_FILES]
+    return set([path for paths in crowded for path in paths][:_MOST_COMPACTED])
+
+
+def _compact(scratch: DuckDBSession, version: Version, loaded: Draft, paths: set[str]) -> None:
+    """In a commit of its own, which tells those who stream the table that no row changed."""
+    version.require_plain()
+    if not paths <= {one.path for one in version.files}:
+        return
+    draft = Draft(scratch, loaded.name, version, version.fields, version.parts)
+    draft.order = loaded.order
+    writer, small = _writer(version, draft, _JOINED), [one for one in version.files if one.path in paths]
+    try:
+        edit = Edit(version.fields, version.parts, draft.join(writer, paths), small, changes_rows=False)
+    except BaseException:
+        writer.discard()
+        raise
+    with suppress(BusyError):  # it may be this very commit whose answer was lost, so the files are left to vacuum
+        version.commit(edit, None)
+
+
+@contextmanager
+def afterwards(folder: str) -> Iterator[None]:
+    """The rows are committed, so a failure now fails nothing."""
+    try:
+        yield
+    except Error as error:
+        message = f"The load is complete, but {folder} could not be tidied up: {error}"
+        emit(logging.WARNING, "upkeep_failed", message, code=error.code)

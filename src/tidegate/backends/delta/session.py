@@ -1,0 +1,198 @@
+"""A transaction on a folder of Delta tables. Nothing is written there until it commits."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from tidegate.backends.delta import keeping, publishing
+from tidegate.backends.delta.dialect import PLAIN_TIMESTAMP, RUNS, STATE, DeltaDialect, delta_type, folder_of
+from tidegate.backends.delta.draft import Draft, fields_of
+from tidegate.backends.delta.log import Version
+from tidegate.backends.delta.partitions import choose_partitions
+from tidegate.backends.delta.storage import Storage
+from tidegate.backends.duckdb.connection import Connection
+from tidegate.backends.duckdb.session import DuckDBSession
+from tidegate.errors import UsageError
+from tidegate.filters import EVERYTHING, Filter
+from tidegate.ranged import is_stage
+from tidegate.schema import Column, Table, TableName
+from tidegate.target import Alteration, Index, Upsert
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from tidegate.backends.delta.staging import Staging
+
+
+class DeltaSession(DuckDBSession):
+    """It sees each table as it was when first asked about. Stages and the state tables are DuckDB's own."""
+
+    def __init__(
+        self, connection: Connection, dialect: DeltaDialect, lock: Callable[[TableName], None], storage: Storage
+    ) -> None:
+        super().__init__(connection, dialect, lock)
+        self.storage = storage
+        self._versions: dict[str, Version] = {}
+        self._drafts: dict[str, Draft] = {}  # by relation
+        self._stagings: dict[TableName, Staging | None] = {}
+        self._changed: set[str] = set()
+        self._arranged: dict[TableName, tuple[Sequence[str], tuple[str, ...]]] = {}
+
+    def recall(self, tables: Sequence[TableName]) -> None:
+        for folder in map(folder_of, tables) if tables else self._keeper.folders():
+            self._keeper.recall(folder)
+
+    def _version(self, folder: str) -> Version:
+        if folder not in self._versions:
+            self._versions[folder] = Version(self.storage, folder)
+        return self._versions[folder]
+
+    @cached_property
+    def _keeper(self) -> keeping.Keeper:
+        return keeping.Keeper(self, self.storage, self._version)
+
+    def describe(self, name: TableName) -> Table | None:
+        if name.name in (STATE, RUNS):
+            return self._keeper.table(name)
+        relation = self.dialect.table(name)
+        if relation not in self._drafts and (draft := self._open(name)):
+            self._drafts[relation] = draft
+        return self._drafts[relation].table if relation in self._drafts else None
+
+    def _open(self, name: TableName) -> Draft | None:
+        if is_stage(name):
+            staging = self.staging(name)
+            return Draft(self, name, staging, staging.plan.fields, staging.parts) if staging else None
+        version = self._version(folder_of(name))
+        version.require_plain()
+        return Draft(self, name, version, version.fields, version.parts) if version.exists else None
+
+    def staging(self, name: TableName) -> Staging | None:
+        from tidegate.backends.delta.staging import Staging
+
+        if name not in self._stagings:
+            self._stagings[name] = Staging.find(self.storage, name)
+        return self._stagings[name]
+
+    def arrange(self, name: TableName, columns: Sequence[Column], order: Sequence[str], parts: Sequence[str]) -> None:
+        self._arranged[name] = order, choose_partitions(self._version(folder_of(name)), columns, parts)
+
+    def column_of_type(self, name: str, native: str) -> Column:
+        try:
+            column = super().column_of_type(name, re.sub(PLAIN_TIMESTAMP, "TIMESTAMP", native, flags=re.IGNORECASE))
+        except UsageError:
+            column = None
+        if column is None or not delta_type(column.native):
+            raise UsageError(f'--type: Delta Lake has no type "{native}".', "bad_option")
+        return column
+
+    def estimate(self, table: Table) -> int | None:
+        draft = self._drafts.get(self.relation(table))
+        return draft.size if draft else None
+
+    def exists(self, table: Table, rows: Filter = EVERYTHING) -> bool:
+        return bool(rows == EVERYTHING and self.estimate(table)) or super().exists(table, rows)
+
+    def near(self, table: Table, stage: str, names: Sequence[str]) -> AbstractContextManager[None]:
+        return self._drafts[self.relation(table)].near(stage, names)
+
+    # Writing
+
+    def _changing(self, relation: str) -> Draft:
+        self._changed.add(relation)
+        return self._drafts[relation]
+
+    def _receiver(self, relation: str) -> str:
+        return self._changing(relation).added if relation in self._drafts else relation
+
+    def write(self, relation: str, columns: Sequence[Column], batches: Iterator[pa.RecordBatch]) -> None:
+        super().write(self._receiver(relation), columns, batches)
+
+    def insert(self, relation: str, names: Sequence[str], query: str) -> int:
+        return super().insert(self._receiver(relation), names, query)
+
+    def delete(self, relation: str, where: str) -> int:
+        return self._changing(relation).delete(where) if relation in self._drafts else super().delete(relation, where)
+
+    def update(self, table: Table, values: Mapping[str, str], where: str, joined: str = "") -> int:
+        return self._changing(self.relation(table)).update(values, where, joined)
+
+    def upsert(self, table: Table, rows: Upsert) -> tuple[int, int]:
+        """DuckDB's own needs a row's `rowid`."""
+        changed = f"{rows.match} AND {self.dialect.differ(rows.compared, 't', 's')} AND {rows.allowed}"
+        updated = self.update(table, rows.values, changed, rows.stage)
+        absent = f"NOT EXISTS (SELECT 1 FROM {rows.keys} AS t WHERE {rows.match})"
+        query = f"SELECT {', '.join(rows.values.values())} FROM {rows.stage} AS s WHERE {absent}"
+        return self.insert(self.relation(table), list(rows.values), query), updated
+
+    def ensure_schema(self, name: str) -> None:
+        """A schema is only the start of a folder's name."""
+
+    def create_table(self, name: TableName, columns: Sequence[Column], index: Index) -> None:
+        relation, parts = self.dialect.table(name), self._arranged.get(name, ((), ()))[1]
+        self._drafts[relation] = Draft(self, name, None, fields_of(columns), parts)
+        self._changing(relation)
+
+    def rename_table(self, table: Table, name: TableName) -> None:
+        """A stage becomes a new table. Its files stay as they are, if they were written for that."""
+        staging, draft = self._stagings[table.name], self._drafts[self.relation(table)]
+        parts = self._arranged[name][1]
+        if not staging or (staging.folder, staging.parts) != (folder_of(name), parts):
+            draft.absorb()
+            draft.parts = parts
+        self.drop_table(table.name)
+        self._drafts[self.dialect.table(name)] = draft
+        self._changing(self.dialect.table(name)).rename(name)
+
+    def drop_table(self, name: TableName) -> None:
+        """Only a stage is ever dropped, and its depot sees to the files."""
+        self._stagings.pop(name, None)
+        self._drafts.pop(self.dialect.table(name), None)
+
+    def empty_and_alter(self, table: Table, alteration: Alteration) -> tuple[Table, int]:
+        deleted = self._changing(self.relation(table)).clear()
+        return self.alter(table, alteration), deleted
+
+    def add_column(self, table: Table, column: Column) -> None:
+        self._changing(self.relation(table)).add_column(column)
+
+    def drop_column(self, table: Table, name: str) -> None:
+        self._changing(self.relation(table)).replace_column(name, None)
+
+    def retype(self, table: Table, column: Column, value: str) -> None:
+        self._changing(self.relation(table)).replace_column(column.name, (column, value))
+
+    def commit(self) -> None:
+        """The quarantine goes first, where an entry that comes twice replaces itself. Then tables, then stages.
+
+        A stage is changed only to be used up, so its changes are not kept.
+        """
+        changed = (draft for relation, draft in self._drafts.items() if relation in self._changed)
+        drafts = {folder_of(draft.name): draft for draft in changed if not is_stage(draft.name)}
+        for draft in drafts.values():
+            draft.order = self._arranged.get(draft.name, ((), ()))[0]
+            self._keeper.claim(draft.name)
+        changes = {folder: notes for folder, notes in self._keeper.changes().items() if notes}
+        for folder in drafts.keys() - changes.keys():
+            publishing.publish(self._version(folder), drafts[folder], None)
+        loaded = [folder for folder in changes if folder in drafts or self._version(folder).exists]
+        for folder in loaded:
+            self._commit(self._version(folder), drafts.get(folder), changes.pop(folder))
+        for folder, notes in changes.items():
+            with publishing.afterwards(folder) if loaded else nullcontext():
+                keeping.write_notes(self._version(folder), notes, None)
+
+    def _commit(self, version: Version, draft: Draft | None, notes: dict[str, pa.Table]) -> None:
+        state = notes.get("state")
+        if state is None or not (draft or self._keeper.has_moved(version.folder, state)):
+            keeping.write_notes(version, notes, None)
+            return
+        saved, edit = publishing.publish(version, draft, state)
+        assert saved
+        with publishing.afterwards(version.folder):
+            keeping.write_notes(version, notes, saved)
+            publishing.look_after(self, version, draft, saved, edit)
