@@ -22,14 +22,15 @@ from tidegate.options import RunOptions, size
 MB = 10**6
 Role = Literal["write", "read", "scratch"]
 
-_USUAL: dict[Role, int] = {"write": 160 * MB, "read": 64 * MB, "scratch": 96 * MB}  # with no limit stated
+_USUAL: dict[Role, int] = {"write": 160 * MB, "read": 64 * MB, "scratch": 64 * MB}  # with no limit stated
 _LEAST_PART = 0.3  # of those
 _OVERHEAD = 1.25  # what a database takes for each byte that it counts
 _INTERPRETER = 50 * MB  # a process that holds more at the start is an application's, and the rest is its own affair
 _CODE = 100 * MB  # the interpreter, Arrow and a driver
 _EMBEDDED_CODE = 60 * MB
 _JOB = 30 * MB  # the batches between one reader and one writer
-_MARGIN = 4 * MB
+_GIANT = 24 * MB
+_M_MMAP_THRESHOLD = -3
 _COPIES = 5  # of a row, from the driver that reads it to the one that writes it
 
 
@@ -102,6 +103,7 @@ def within(budget: Budget | None) -> Iterator[None]:
     if budget is None:
         yield
         return
+    _return_freed_memory()
     watch = _Watch(budget, budget.limit + max(_measure("VmRSS") - _INTERPRETER, 0), _measure("VmHWM"))
     _watches.append(watch)
     try:
@@ -138,20 +140,27 @@ def check() -> None:
         raise exceeded("This table", watch.budget.limit + excess)
 
 
-def check_ahead() -> None:
-    """Like `check`, but a little before the limit, for a reader whose memory grows by small steps."""
-    if (watch := _tightest()) and _measure("VmRSS") > watch.ceiling - _MARGIN:
-        release()
-        if _measure("VmRSS") > watch.ceiling - _MARGIN:
-            raise exceeded("A row")
+class Arrival:
+    """A row that a driver gathers out of sight. How much of it has come shows only in the process's growth."""
+
+    def __init__(self) -> None:
+        self._waits = self._before = 0
+
+    def wait(self) -> None:
+        """Called each time that more has come, and yet no whole row."""
+        self._waits += 1
+        if self._waits == 8 and _watches:
+            self._before = _measure("VmRSS")
+        elif self._before and (gathered := _measure("VmRSS") - self._before) > _GIANT:
+            admit(gathered)
 
 
 def admit(row_bytes: int) -> None:
     """Fail, before it is copied, on a row whose copies would pass the stated limit."""
     if row_bytes > _JOB // _COPIES and (watch := _tightest()):
         release()
-        if (excess := _measure("VmRSS") + row_bytes * (_COPIES - 1) - watch.ceiling) > 0:
-            raise exceeded(f"A row of {row_bytes / MB:,.0f}MB or more", watch.budget.limit + excess)
+        if _measure("VmRSS") + row_bytes * (_COPIES - 1) > watch.ceiling:
+            raise exceeded(f"A row of {row_bytes / MB:,.0f}MB or more")
 
 
 def exceeded(what: str, needs: int | None = None) -> LoadError:
@@ -172,8 +181,19 @@ def release() -> None:
 
 
 def choose_allocator() -> None:
-    """For a process of our own, before Arrow is imported. Its default allocator keeps much of what is freed."""
+    """Before Arrow is imported. Its default allocator keeps much of what is freed."""
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+
+
+def _return_freed_memory() -> None:
+    """Under a stated limit, what one part of the run frees must be there for the next. It costs some speed."""
+    choose_allocator()
+    with suppress(ImportError, OSError, AttributeError, TypeError):  # only glibc has the setting
+        import ctypes
+
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 256 << 10)
+    if pa := sys.modules.get("pyarrow"):
+        pa.set_memory_pool(pa.system_memory_pool())
 
 
 def _measure(field: str) -> int:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import re
-import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain
@@ -16,6 +15,7 @@ from tidegate import memory
 from tidegate.backends import Access
 from tidegate.backends.connections import committing
 from tidegate.backends.duckdb import allowance, wide
+from tidegate.backends.duckdb.opening import open_file
 from tidegate.changes import Batches
 from tidegate.errors import BusyError, Error, LoadError, Remedied, Transient
 from tidegate.source import Row
@@ -26,12 +26,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("tidegate.sql")
 
-_CONFIG: dict[str, str | bool | int | float | list[str]] = {
-    "autoinstall_known_extensions": False,
-    "preserve_insertion_order": False,
-    "arrow_lossless_conversion": True,
-}
-_FILE_WAIT_SECONDS = 2
+_ONLY_READS = re.compile(r"\s*(SELECT|DESCRIBE|FROM)\s")
 _HOLDER = "DuckDB, which holds up to 2,048 rows at once,"
 _WORTH_RESERVING = 32 * memory.MB
 
@@ -50,7 +45,7 @@ class Connection:
 
     def _start(self, access: Access) -> None:
         with self.translating():
-            self._driver, is_read_only = self._open(access)
+            self._driver, is_read_only, self.shared = open_file(self._path, access)
         try:
             self.execute(
                 "SET SESSION TimeZone = 'UTC'; SET SESSION Calendar = 'gregorian'; SET enable_progress_bar = false"
@@ -92,27 +87,6 @@ class Connection:
                 self._start("read")  # for the tables that need no more
                 raise
 
-    def _open(self, access: Access) -> tuple[duckdb.DuckDBPyConnection, bool]:
-        deadline = time.monotonic() + _FILE_WAIT_SECONDS
-        while True:
-            try:
-                return self._connect(access)
-            except duckdb.IOException as error:
-                if "lock" not in str(error) or time.monotonic() > deadline:
-                    raise
-                time.sleep(0.05)
-
-    def _connect(self, access: Access) -> tuple[duckdb.DuckDBPyConnection, bool]:
-        """Also whether it is read-only."""
-        # Within a process, every connection to a file must ask for the settings of the first.
-        attempts = [(True, _CONFIG), (False, _CONFIG), (True, {})] if access == "read" else [(False, _CONFIG)]
-        for read_only, config in attempts:
-            with suppress(duckdb.ConnectionException):
-                self.shared = not config
-                return duckdb.connect(self._path, read_only, dict(config)), read_only
-        self.shared = True
-        return duckdb.connect(self._path), False
-
     @contextmanager
     def translating(self) -> Iterator[None]:
         try:
@@ -148,7 +122,7 @@ class Connection:
         return LoadError(said, "database_error")
 
     def _out_of_memory(self, said: str) -> Error:
-        if self._allowance and self._allowance.relieve():
+        if self._allowance and "FATAL" not in said and self._allowance.relieve():
             self._set(self._allowance.settings)
             return Remedied(said, "out_of_memory")
         if self._allowance and memory.limit():
@@ -156,7 +130,7 @@ class Connection:
         return LoadError(said, "out_of_memory")
 
     def _run(self, sql: str) -> list[Row]:
-        self.changes += not sql.startswith(("SELECT ", "DESCRIBE "))
+        self.changes += not _ONLY_READS.match(sql)
         log.debug("%s", sql)
         with self.translating():
             return self._driver.execute(sql).fetchall()

@@ -70,7 +70,7 @@ def read(connection: Connection, sql: str, lead: bytes = b"") -> Generator[Chunk
     take, size, streaming = channel.get_copy_data, 0, False
     try:
         while size >= 0:
-            data, rows = bytearray(lead), 0
+            data, rows, arrival = bytearray(lead), 0, memory.Arrival()
             with connection.waiting():
                 while len(data) < BATCH_BYTES:
                     channel.consume_input()
@@ -84,8 +84,10 @@ def read(connection: Connection, sql: str, lead: bytes = b"") -> Generator[Chunk
                     if size < 0:
                         results(connection)
                         break
-                    if rows == before:
-                        memory.check_ahead()  # libpq may be gathering a giant row
+                    if rows > before:
+                        arrival = memory.Arrival()
+                    else:
+                        arrival.wait()
                         if streaming:
                             time.sleep(0.002)  # waking for every 8 kB that the server sends slows both ends
                         _wait(connection)

@@ -1,0 +1,176 @@
+"""A stated memory limit holds, wide rows do not fill memory, and what spills is cleared away."""
+
+import json
+import os
+import random
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pyarrow as pa
+import pytest
+
+import tidegate
+from tests.support.command import changes, cli, sync
+from tidegate import memory
+from tidegate.changes import BATCH_BYTES
+from tidegate.scratch import Folder
+from tidegate.streams import evened, read_ahead
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+# The command, and then the peak of its own memory. `ru_maxrss` would count the parent's, which a child inherits.
+MEASURED = """
+import re, sys
+from tidegate.cli.main import main
+main()
+print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+"""
+WIDE = "CREATE TABLE t AS SELECT n AS id, repeat(md5(n::text), 32768) AS body FROM generate_series(1, {}) AS n"
+
+
+def measured(*arguments, before=""):
+    """The command's JSON, and its peak in MB."""
+    words = [sys.executable, "-c", before + MEASURED, *map(str, arguments), "--json"]
+    done = subprocess.run(words, capture_output=True, text=True, check=True)
+    result, peak = done.stdout.splitlines()
+    return json.loads(result), int(peak) * 1024 / 1e6
+
+
+@pytest.fixture
+def temporary(tmp_path, monkeypatch):
+    (tmp_path / "tmp").mkdir()
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "tmp"))
+    return tmp_path / "tmp"
+
+
+def test_a_limit_too_small_is_refused_at_once_and_the_least_that_it_names_holds(pg, duck):
+    pg.run("CREATE TABLE t AS SELECT n AS id, repeat(md5(n::text), 16) AS body FROM generate_series(1, 150000) AS n")
+    refusal = cli("sync", pg, duck, "--memory-limit", "10MB", "--json", code=2).json
+    assert (refusal["error_code"], duck.path.exists()) == ("memory_limit_too_low", False)
+
+    least = int(re.search(r"least is (\d+)MB", refusal["error"])[1])
+    result, peak = measured("sync", pg, duck, "--key", "id", "--jobs", 8, "--memory-limit", f"{least}MB")
+    assert (result["error"], duck.count("t")) == (None, 150_000)
+    assert peak < least
+
+
+def test_wide_rows_pass_into_and_out_of_duckdb_within_the_limit(pg, duck, temporary):
+    pg.run(WIDE.format(150) + "; CREATE TABLE other AS SELECT 1 AS id")
+    limit = ("--memory-limit", "300MB")
+    loaded, load_peak = measured("sync", pg, duck, "-t", "t", "--key", "id", *limit)
+    sync(pg, duck, tables=["other"])  # whose checkpoint must not merge the small row groups
+    verified, verify_peak = measured("verify", pg, duck, "-t", "t", *limit)
+
+    assert (loaded["error"], verified["error"], verified["status"]) == (None, None, "ok")
+    assert verified["tables"][0]["target_rows"] == 150
+    assert max(load_peak, verify_peak) < 300
+    assert list(temporary.iterdir()) == []
+
+
+def test_a_load_that_fails_after_some_pieces_leaves_no_row_and_no_table(pg, duck):
+    pg.run(WIDE.format(12) + "; INSERT INTO t VALUES (1, 'another')")
+    with pytest.raises(tidegate.Error, match="different rows with the key"):
+        sync(pg, duck, key="id")
+    assert [name for name in duck.all_tables() if name == "t" or "filling" in name] == []
+
+
+def test_a_load_killed_between_pieces_shows_no_row_and_the_next_clears_them(pg, duck):
+    pg.run(WIDE.format(12))
+    dying = (
+        "import os; from tidegate.backends.duckdb.connection import Connection as C; commit = C.commit_so_far;"
+        "C.commit_so_far = lambda self: (commit(self), os._exit(9))"
+    )
+    with pytest.raises(subprocess.CalledProcessError):
+        measured("sync", pg, duck, "--key", "id", before=dying)
+    assert duck.tables() == []
+    assert any("filling" in name for name in duck.all_tables())
+
+    assert changes(sync(pg, duck, key="id")) == (12, 0, 0)
+    assert duck.value("SELECT count(*) FROM t WHERE body = repeat(md5(id::text), 32768)") == 12
+    assert not any("filling" in name for name in duck.all_tables())
+
+
+def test_pieces_commit_nothing_of_an_atomic_runs_other_tables(pg, duck):
+    pg.run(WIDE.format(12) + "; INSERT INTO t VALUES (1, 'another'); CREATE TABLE a AS SELECT 1 AS id")
+    with pytest.raises(tidegate.Error):
+        tidegate.sync(pg.url, duck.url, tables=["a", "t"], key="id", atomic=True)
+    assert duck.tables() == []
+
+
+@pytest.mark.parametrize("kind", ["pg", "lite_source"])
+def test_a_giant_value_fails_its_table_within_the_limit_and_the_fix_works(request, kind, lite):
+    source = request.getfixturevalue(kind)
+    giant = "repeat('x', 120000000)" if kind == "pg" else "hex(zeroblob(30000000))"
+    source.run(f"CREATE TABLE t (id int PRIMARY KEY, body text); INSERT INTO t VALUES (1, {giant})")
+
+    result, peak = measured("sync", source, lite, "--memory-limit", "200MB")
+    assert (result["error_code"], lite.tables()) == ("out_of_memory", [])
+    assert "--memory-limit 200MB" in result["error"] and "--exclude" in result["error"]
+    assert peak < 200
+    assert sync(source, lite, memory_limit="200MB", exclude="body").inserted == 1
+
+
+def test_a_limit_that_was_passed_fails_the_table_even_when_a_transform_did_it(lite_source, duck):
+    lite_source.run("CREATE TABLE t (id INTEGER PRIMARY KEY); INSERT INTO t VALUES (1)")
+    Path("greedy.py").write_text("def shape(rows):\n    b'x' * 300_000_000\n    return rows\n")
+
+    result, _ = measured("sync", lite_source, duck, "--transform", "greedy:shape", "--memory-limit", "300MB")
+    assert (result["error_code"], duck.tables()) == ("out_of_memory", [])
+
+
+def test_what_an_application_holds_already_does_not_count(orders, lite):
+    held = b"x" * 200_000_000
+    assert sync(orders, lite, memory_limit="150MB").inserted == 300
+    assert memory.limit() is None and held
+
+
+def test_with_no_limit_duckdb_gets_more_memory_without_using_up_a_retry(pg, duck, monkeypatch):
+    monkeypatch.setitem(memory._USUAL, "write", 3 * memory.MB)
+    pg.run("CREATE TABLE t AS SELECT n AS id, repeat(md5(n::text), 100) AS body FROM generate_series(1, 3000) AS n")
+    assert sync(pg, duck, key="id", retries=0).inserted == 3000
+
+
+def test_a_full_spill_disk_is_named_and_nothing_is_left_on_it(lite, temporary):
+    Path("rows.csv").write_text("id,note\n" + "".join(f"{n},{'x' * 100}\n" for n in range(30_000)))
+    small_disk = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (10**6, 10**6))"
+
+    result, _ = measured("sync", "rows.csv", lite, before=small_disk)
+    assert result["error_code"] == "disk_full" and "TMPDIR" in result["error"]
+    assert list(temporary.iterdir()) == []
+
+
+def test_the_scratch_folder_of_a_killed_run_is_cleared_away_and_a_living_ones_is_not(temporary, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(temporary))
+    living = Folder()
+    killed = (
+        "import os; from tidegate.scratch import Folder; kept = Folder(); print(kept.name, flush=True); os._exit(0)"
+    )
+    first, second = (subprocess.check_output([sys.executable, "-c", killed], text=True).strip() for _ in range(2))
+    assert list(map(os.path.exists, (living.name, first, second))) == [True, False, True]
+
+
+def test_nothing_is_read_ahead_of_a_huge_item():
+    made = []
+
+    def items():
+        for number in range(3):
+            made.append(number)
+            yield bytes(5 * BATCH_BYTES)
+
+    assert [len(made) for _ in read_ahead(items())] == [1, 2, 3]
+    abandoned = read_ahead(items())
+    next(abandoned)
+    abandoned.close()
+    assert len(made) == 4
+
+
+def test_evened_batches_keep_every_row_in_order_at_about_one_size():
+    chance = random.Random(9)
+    shapes = [(chance.randrange(60), chance.choice([1, 1000, 100_000])) for _ in range(40)]
+    given = [pa.record_batch({"c0": [f"{n:{width}}" for n in range(rows)] or [""]}) for rows, width in shapes]
+
+    batches = list(evened(given))
+    assert pa.Table.from_batches(batches).equals(pa.Table.from_batches(given))
+    assert max(batch.nbytes for batch in batches) <= BATCH_BYTES
