@@ -2,16 +2,15 @@
 
 import random
 import time
-from contextlib import contextmanager
 
 import pytest
 
 import tidegate
 from tests.items import CURSOR, LATER, adding, each_engine, ids, make_items, run
 from tests.logged import slots
+from tests.scenes import at_step
 from tests.support.command import cli
 from tests.support.compare import assert_same
-from tidegate import failpoints
 from tidegate.ranged import crew
 
 SMALL = {"range_rows": 10, "retries": 0}
@@ -25,27 +24,11 @@ UPDATE items SET id = -5, shelf = -9, code = '', made = '2001-01-01 00:00:00', u
 """
 
 
-@contextmanager
-def at_step(wanted, act, times=1):
-    """`act` as the loader reaches the step for the `times`th time."""
-    reached = []
-
-    def reach(step):
-        reached.append(step)
-        if step == wanted and reached.count(step) == times:
-            act()
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(failpoints, "reach", reach)
-        yield
-    assert reached.count(wanted) >= times
-
-
 def stopped(command, *ends, ranges=4, step="range_committed", **options):
     def stop():
         raise RuntimeError("stopped")
 
-    with at_step(step, stop, ranges), pytest.raises(RuntimeError, match="stopped"):
+    with at_step(step, stop, skip=ranges - 1), pytest.raises(RuntimeError, match="stopped"):
         run(command, *ends, **SMALL | options)
 
 
@@ -259,7 +242,7 @@ def test_staged_rows_that_no_longer_fit_are_not_published(pg, duck, change, opti
 
 def test_a_table_that_is_altered_between_two_ranges_is_read_anew(pg, duck):
     make_items(pg, 100)
-    with at_step("range_committed", lambda: pg.run("ALTER TABLE items ALTER qty TYPE text USING qty || 'x'"), 3):
+    with at_step("range_committed", lambda: pg.run("ALTER TABLE items ALTER qty TYPE text USING qty || 'x'"), skip=2):
         run("sync", pg, duck, **SMALL)
     assert_done(pg, duck)
 
@@ -305,7 +288,9 @@ def test_no_snapshot_of_the_source_outlasts_a_range(pg, duck):
     make_items(pg, 100)
     held = []
     count = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND backend_xmin IS NOT NULL"
-    with at_step("range_committed", lambda: held.append(pg.value(f"{count} AND application_name LIKE 'tidegate%'")), 3):
+    with at_step(
+        "range_committed", lambda: held.append(pg.value(f"{count} AND application_name LIKE 'tidegate%'")), skip=2
+    ):
         run("sync", pg, duck, **SMALL)
     assert held == [0]
 

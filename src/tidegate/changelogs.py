@@ -68,6 +68,10 @@ class Changelog(Ability, ABC):
                 f"--track changelog cannot work, since {why}. Use --track checksum.", "conflicting_options"
             )
 
+    def may_exist(self) -> bool:
+        """False if no table of the source has a changelog."""
+        return True
+
     @abstractmethod
     def inspect(self, table: Table) -> Setup | None:
         """None if the table has no changelog."""

@@ -179,7 +179,8 @@ def _read_unless_large(snapshot: Snapshot, marked: _Marked) -> Changes:
     if task.run and not task.filled and (changes is None or _is_bulk(task, changes)):
         from tidegate.ranged import splitting
 
-        if splitting.is_large(snapshot, job, task.bulk, task.run):
+        is_begun = marked.stage and marked.stage.position
+        if is_begun or splitting.is_large(snapshot, job, task.bulk, task.run):
             if not (unsplit := splitting.unsplit(job, task.bulk)):
                 raise Postponed(job)
             warnings = (unsplit,)

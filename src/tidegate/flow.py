@@ -68,7 +68,7 @@ class Flow:
     @property
     def key_is_unique(self) -> bool:
         """Whether the source guarantees it."""
-        return self.table.keys_hold and any(set(key) <= set(self.key) for key in self.table.keys)
+        return self.table.enforces(self.key)
 
     @property
     def scope(self) -> Filter:

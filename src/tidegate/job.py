@@ -107,14 +107,21 @@ class Job:
         )
 
 
-def begin(target: Snapshot, flow: Flow, into: TableName, states: list[State], needs: Mapping[str, Need]) -> Job:
-    """`states` are those of every pipeline for the table `into`."""
+def begin(
+    target: Snapshot,
+    flow: Flow,
+    into: TableName,
+    states: list[State],
+    needs: Mapping[str, Need],
+    seen: tuple[Table, bool] | None = None,
+) -> Job:
+    """`states` are those of every pipeline for the table `into`. `seen` is that table, and whether it is empty."""
     for name in (into.schema, into.name):
         check_length(name, target.dialect)
     options = flow.options
     state = next((state for state in states if state.pipeline == options.pipeline), State(options.pipeline, into))
     others = tuple(other for other in states if other is not state and other.details)
-    existing = target.describe(into)
+    existing = seen[0] if seen else target.describe(into)
     if existing and existing.is_view:
         raise Refusal("The target has a view of this name. Choose another with --into.", "not_a_table")
     if existing and existing.hides_rows:
@@ -123,7 +130,7 @@ def begin(target: Snapshot, flow: Flow, into: TableName, states: list[State], ne
             " delete them. Use the table's owner, or a role with BYPASSRLS.",
             "hidden_rows",
         )
-    is_empty = existing is None or not target.exists(existing)
+    is_empty = seen[1] if seen else existing is None or not target.exists(existing)
     stranger = refusals.stranger(flow, state, others, is_empty)
     if stranger and existing and not (options.adopt or options.full_refresh):
         raise stranger

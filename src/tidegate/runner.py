@@ -82,7 +82,7 @@ class Runner:
         self, source: Endpoint, target: Endpoint, access: Access, options: RunOptions, compares: bool = False
     ) -> None:
         room = budget(source, target, access, options, compares or options.verify)
-        options = replace(options, jobs=room.jobs) if room else options
+        options = replace(options, jobs=room.jobs) if room and not options.engine else options
         self._within_budget = memory.within(room)
         self.source, self.target, self.access, self.options = source, target, access, options
         self.answered: set[Endpoint] = set()

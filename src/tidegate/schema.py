@@ -127,6 +127,10 @@ class Table:
     def names(self) -> tuple[str, ...]:
         return tuple(column.name for column in self.columns)
 
+    def enforces(self, key: tuple[str, ...]) -> bool:
+        """Whether the database sees to it that no two rows agree on these columns."""
+        return self.keys_hold and any(set(unique) <= set(key) for unique in self.keys)
+
     def find(self, name: str) -> Column | None:
         return next((column for column in self.columns if column.name == name), None)
 

@@ -27,10 +27,7 @@ def resolve(source: Source, name: TableName, options: TableOptions, reader: Read
     if reader.follows:
         source.watch(name, reader)
     fetch = source.fetch(name, options, state)
-    with source.snapshot() as look:
-        table = describe(look, name, options)
-        if not table.has_row_versions:  # so it may be one that the role cannot read: say so before a target is made
-            look.query(f"{look.select(table, '1')} LIMIT 0")
+    table = _described(source, name, options)
     if not table.columns:
         raise UsageError("The table has no columns.", "no_such_column")
     transform = load_transform(options.transform, options.folder)
@@ -71,6 +68,17 @@ def resolve(source: Source, name: TableName, options: TableOptions, reader: Read
     )
     trackers.check(source, flow)
     return _with_sample(source, flow) if transform and transform.function else flow
+
+
+def _described(source: Source, name: TableName, options: TableOptions) -> Table:
+    table = source.foresight and source.foresight.tables.get(name)
+    if table and table.has_row_versions and not (table.is_view or options.query or options.where or options.flag):
+        return table
+    with source.snapshot() as look:
+        table = describe(look, name, options, table or None)
+        if not table.has_row_versions:  # so it may be one that the role cannot read: say so before a target is made
+            look.query(f"{look.select(table, '1')} LIMIT 0")
+    return table
 
 
 def _with_sample(source: Source, flow: Flow) -> Flow:
@@ -196,7 +204,7 @@ def _choose_tracker(
             return "changelog", "changelog, since the source keeps one"
     if not table.has_row_versions:
         return "checksum", "checksum, since the source does not say which rows were written"
-    if not key or not table.keys_hold or not any(set(unique) <= set(key) for unique in table.keys):
+    if not table.enforces(key):
         return "checksum", "checksum, since no unique key ties a written row to its old copy"
     if table.hides_rows:
         return "checksum", "checksum, since row-level security can reveal a row that nobody wrote"

@@ -15,7 +15,7 @@ _STEADY_CALLS = {"and", "or", "not", "in", "any", "all", "cast", "coalesce", "lo
 _MOVING_WORDS = re.compile(r"\b(select|table|now|today|yesterday|tomorrow|current_\w+|localtime\w*|\w*user)\b", re.I)
 
 
-def describe(snapshot: Snapshot, name: TableName, options: TableOptions) -> Table:
+def describe(snapshot: Snapshot, name: TableName, options: TableOptions, known: Table | None = None) -> Table:
     flag = "--query"
     try:
         if options.query:
@@ -23,7 +23,7 @@ def describe(snapshot: Snapshot, name: TableName, options: TableOptions) -> Tabl
             table = Table(name, snapshot.describe_query(query), is_view=True, lineage=fingerprint(query), query=query)
             _require_distinct(table.names)
         else:
-            flag, table = "", snapshot.existing(name)
+            flag, table = "", known or snapshot.existing(name)
         if options.where:
             flag, table = "--where", replace(table, where=options.where)
             snapshot.query(snapshot.select(table, "1") + " LIMIT 0")

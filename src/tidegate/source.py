@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from importlib import import_module
 from importlib.util import find_spec
@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast
 
 from tidegate.changes import Batches, Chunk, Position, Rows
 from tidegate.dialect import Dialect, quote
-from tidegate.errors import UsageError
+from tidegate.errors import LoadError, UsageError
 from tidegate.filters import EVERYTHING, NOTHING, Filter, Groups, Ranges, Raw, Value, all_of
 from tidegate.results import Notice
 from tidegate.schema import OWN_PREFIX, Column, Kind, Listed, Table, TableName
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from tidegate.state import State
 
 Row = tuple[Any, ...]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,10 @@ class Snapshot(ABC):
 
     @abstractmethod
     def describe(self, name: TableName) -> Table | None: ...
+
+    def describe_all(self, names: Sequence[TableName]) -> dict[TableName, Table]:
+        """Those that exist."""
+        return {name: table for name in names if (table := self.describe(name))}
 
     @abstractmethod
     def column_of_type(self, name: str, native: str) -> Column:
@@ -204,6 +209,19 @@ class Snapshot(ABC):
         return {int(number): (count, int(value)) for number, count, value in found if count}
 
 
+@dataclass(frozen=True)
+class Foresight:
+    """What was asked of a source once for many tables, and holds while their options are settled."""
+
+    tables: dict[TableName, Table] = field(default_factory=dict)
+    _answers: dict[object, Any] = field(default_factory=dict)
+
+    def once(self, question: object, ask: Callable[[], T]) -> T:
+        if question not in self._answers:
+            self._answers[question] = ask()
+        return cast(T, self._answers[question])
+
+
 class Ability:
     """Something that only some databases can do, such as keeping a log.
 
@@ -224,6 +242,7 @@ class Source(ABC):
     # Whether a transaction's clock is fixed a moment before anyone can see that it is open.
     stamps_early = False
     has_schemas = True  # where it has none, a dot in a pattern is part of the name
+    foresight: Foresight | None = None
 
     @abstractmethod
     def identity(self) -> Identity: ...
@@ -248,6 +267,16 @@ class Source(ABC):
             )
             raise UsageError(f"{stated} is for topics or files, and this source is neither.", "conflicting_options")
         return None
+
+    @contextmanager
+    def foreseeing(self, names: Sequence[TableName]) -> Iterator[None]:
+        """A load describes its table again in its own snapshot, so these may grow stale."""
+        with suppress(LoadError), self.snapshot() as look:  # whichever table is at fault will say so itself
+            self.foresight = Foresight(look.describe_all(names))
+        try:
+            yield
+        finally:
+            self.foresight = None
 
     def offers(self, ability: type[A]) -> A | None:
         """Made when first asked for, and kept as long as the connection."""
@@ -289,6 +318,10 @@ class Source(ABC):
 
     def mark_versions(self, table: Table, previous: Position | None) -> VersionMark:
         return VersionMark(lost="this database does not say which transaction wrote a row")
+
+    def written_since(self, marks: Sequence[tuple[Table, Position | None]]) -> list[Filter | None]:
+        """`VersionMark.written` for many tables, with no new mark. None where more than that may have changed."""
+        return [None] * len(marks)
 
     @abstractmethod
     def interrupt(self) -> None:

@@ -220,10 +220,13 @@ class StateWriter(StateStore):
         values: dict[str, Value | str | None] = {"watermark": load.watermark, "version": state.version + 1}
         values |= {"details": details.dump(), "position": json.dumps(position)}
         if command == "sync":  # a backfill or repair must not hide a sync that keeps failing
-            values |= {"status": "ok", "error": None, "error_code": None, "last_success": datetime.now(UTC)}
+            values |= self._succeeded()
         if not self._write(state, values):
             raise BusyError("Another run loaded this table meanwhile, so this one changed nothing. Try again.", "stale")
         self._record(state, load, command)
+
+    def _succeeded(self) -> dict[str, Value | str | None]:
+        return {"status": "ok", "error": None, "error_code": None, "last_success": datetime.now(UTC)}
 
     def fail(self, state: State, load: TableLoad, command: str) -> None:
         """A failed run. The position stays."""
@@ -264,12 +267,15 @@ class StateWriter(StateStore):
         self._restore_runs()
         whose = f"{self._equal(state.whose)} AND run > 0"  # the rest are comparisons: see `runs`
         number = self._session.query(f"SELECT coalesce(max(run), 0) + 1 FROM {self._runs} WHERE {whose}")[0][0]
+        self._insert(self._runs, self._run(state, load, command, number))
+        if number > RUNS_KEPT:
+            self._session.execute(f"DELETE FROM {self._runs} WHERE {whose} AND run <= {number - RUNS_KEPT}")
+
+    def _run(self, state: State, load: TableLoad, command: str, number: int) -> dict[str, Any]:
         report = asdict(load)
         if load.verify:
             report["verify"].pop("sample")  # keys are the source's data, and the state holds none
         row = {name: report.pop(name) for name in ("status", "inserted", "updated", "deleted", "watermark", "error")}
         row |= {"run": number, "command": command, "rows_read": report.pop("read"), "report": json.dumps(report)}
         row |= {"started_at": datetime.now(UTC) - timedelta(seconds=load.seconds)}
-        self._insert(self._runs, state.whose | row | {"milliseconds": round(load.seconds * 1000)})
-        if number > RUNS_KEPT:
-            self._session.execute(f"DELETE FROM {self._runs} WHERE {whose} AND run <= {number - RUNS_KEPT}")
+        return state.whose | row | {"milliseconds": round(load.seconds * 1000)}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from dataclasses import astuple, dataclass, replace
 
 from tidegate.commands.loading import Request, read_states
@@ -17,6 +17,7 @@ from tidegate.pipeline import Entry, Pipeline, Section
 from tidegate.runner import Runner
 from tidegate.schema import OWN_PREFIX, Listed, TableName
 from tidegate.selection import Pattern, no_match, patterns, select
+from tidegate.state import State
 from tidegate.target import Target
 
 
@@ -79,6 +80,15 @@ def find_tables(runner: Runner, pipeline: Pipeline, entries: Sequence[Entry], *,
         spark.check(runner.source, runner.target)
     check_target(runner.target, runner.options, [entry.options for entry, _, _ in picked])
     states = read_states(runner, link.target()) if runner.source.is_fetched and runner.target.exists else []
+    names = [name for entry, name, problem in picked if not (problem or entry.options.query)]
+    with link.source().foreseeing(names) if len(names) > 2 and not runner.source.is_fetched else nullcontext():
+        found = _resolved(runner, picked, states, consumes)
+    is_partial = pipeline.file.entries and pipeline.wanted and "exclude" not in pipeline.given
+    return found if is_partial else _check_exclusions(runner, found)
+
+
+def _resolved(runner: Runner, picked: Sequence[Picked], states: Sequence[State], consumes: bool) -> list[Found]:
+    link, default = runner.link, runner.link.source().default_schema
     found = []
     for entry, name, problem in picked:
         into = target_name(name, default, entry.options, link.target.default_schema)
@@ -92,8 +102,7 @@ def find_tables(runner: Runner, pipeline: Pipeline, entries: Sequence[Entry], *,
             found.append(Found(request, error))
         if entry.owns_exclude:
             found[-1:] = _check_exclusions(runner, found[-1:])
-    is_partial = pipeline.file.entries and pipeline.wanted and "exclude" not in pipeline.given
-    return found if is_partial else _check_exclusions(runner, found)
+    return found
 
 
 def _undivided(pattern: Pattern) -> Pattern:

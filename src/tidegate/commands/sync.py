@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from tidegate import engine
+from tidegate import engine, events
 from tidegate.call import Call
 from tidegate.commands.finding import Found, check_names, entries_of, find_tables
 from tidegate.commands.loading import (
@@ -32,6 +32,8 @@ from tidegate.schema import OWN_PREFIX, TableName
 from tidegate.selection import Pattern
 from tidegate.source import Snapshot
 from tidegate.state import StateStore, StateWriter
+
+_FEWEST_IDLE = 3  # with fewer tables, asking first whether they changed gains little
 
 
 @carrying_a_result()
@@ -72,13 +74,36 @@ def _find(runner: Runner, pipeline: Pipeline, entries: Sequence[Entry]) -> list[
 
 def _round(runner: Runner, progress: Progress, found: list[Found]) -> list[Outcome[TableLoad]]:
     outcomes = {id(one): _not_loaded(runner, one.request, one.flow) for one in found if isinstance(one.flow, Error)}
-    if ready := [one for one in found if isinstance(one.flow, Flow)]:
+    outcomes |= _pass_over_idle(runner, found)
+    if ready := [one for one in found if id(one) not in outcomes]:
         groups = [ready] if runner.options.atomic else [[one] for one in ready]
         jobs = min(runner.options.jobs, runner.attempt(runner.link, runner.link.target).writers)
         for group, results in zip(groups, runner.each(groups, partial(_load, runner, progress), jobs), strict=True):
             outcomes |= dict(zip(map(id, group), results, strict=True))
         _acknowledge(runner)
     return [outcomes[id(one)] for one in found]
+
+
+def _pass_over_idle(runner: Runner, found: Sequence[Found]) -> dict[int, Outcome[TableLoad]]:
+    link, run = runner.link, runner.options
+    if len(found) < _FEWEST_IDLE or run.atomic or run.verify or runner.target.is_lake:
+        return {}
+    from tidegate import idling
+
+    flows = [
+        (one.request.into, one.flow) for one in found if isinstance(one.flow, Flow) and idling.may_be_idle(one.flow)
+    ]
+    loads: dict[TableName, TableLoad] = {}
+    try:
+        for start in range(0, len(flows), idling.MOST):
+            some = dict(flows[start : start + idling.MOST])
+            loads |= idling.pass_over(some, link.source(), link.target(), state_schema(runner, link.target()))
+    except Error as error:  # the engine will meet it too, and say which table it concerns
+        log.debug("The tables could not be checked together: %s", error)
+        link.renew()
+    for load in loads.values():
+        events.loaded(load)
+    return {id(one): (loads[one.request.into], None) for one in found if one.request.into in loads}
 
 
 def _acknowledge(runner: Runner) -> None:

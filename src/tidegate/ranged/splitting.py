@@ -28,7 +28,7 @@ def is_large(snapshot: Snapshot, job: Job, rows: Filter, run: RunOptions) -> boo
     """With an engine, any rows are too many for this machine."""
     flow = job.flow
     if flow.fetch or flow.table.is_view:  # counting its rows would cost as much as reading them
-        return False
+        return bool(run.engine)
     return snapshot.exceeds(
         flow.table, all_of(rows, flow.scope, flow.due), 0 if run.engine else _FEWEST_RANGES * run.range_rows
     )
@@ -36,7 +36,9 @@ def is_large(snapshot: Snapshot, job: Job, rows: Filter, run: RunOptions) -> boo
 
 def unsplit(job: Job, rows: Filter) -> Notice | None:
     """Why a large read must go in one piece, if it must."""
-    if not split_key(job):
+    if job.flow.fetch or job.flow.table.is_view:
+        why = "it is not a table"
+    elif not split_key(job):
         why = "it has no unique NOT NULL key among its loaded columns to split it by"
     elif rows != EVERYTHING and job.flow.mode == "delete+insert" and not job.flow.key_is_unique:
         why = "--mode delete+insert reads each group whole"

@@ -25,6 +25,8 @@ _FEW_KEYS = 50_000  # so few that finding them one by one is quick, whatever the
 def is_ready(source: Source, table: Table, reader: Reader) -> bool:
     changelog = source.offers(Changelog)
     try:
+        if changelog and source.foresight and not source.foresight.once(Changelog, changelog.may_exist):
+            return False
         setup = changelog.inspect(table) if changelog and not changelog.unfit(table) else None
     except LoadError as error:
         if error.code != "no_privilege":

@@ -121,6 +121,11 @@ def joined(position: Position, parts: Iterable[str]) -> Position:
     return position | {"digests": _pack(sums)}
 
 
+def is_total(position: Position, count: int, digest: int) -> bool:
+    """Whether the stored digests add up to those of the whole table."""
+    return (sum(_unpack(position["digests"]).values()) - count - digest) % _SUMMED == 0
+
+
 def unsettled(snapshot: Snapshot, job: Job, position: Position) -> Position:
     """`position` after a load that was no sync, which may take the target ahead of the stored digests.
 

@@ -6,13 +6,15 @@ Each query runs in a transaction of its own: within one, PostgreSQL would answer
 from __future__ import annotations
 
 import time
+from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from tidegate.backends.postgres import catalog
 from tidegate.backends.postgres.connection import Connection
 from tidegate.changes import Position
 from tidegate.errors import Transient
-from tidegate.filters import NOTHING, Raw
+from tidegate.filters import NOTHING, Filter, Raw
 from tidegate.schema import Table
 from tidegate.source import OpenTransactions, VersionMark
 
@@ -37,7 +39,7 @@ WHERE held.granted AND held.mode = 'ExclusiveLock' AND CASE held.locktype
 _LIFETIME = """
 SELECT concat(extract(epoch FROM pg_postmaster_start_time()), '/', extract(epoch FROM stats_reset), '/',
               pg_is_in_recovery()),
-       pg_snapshot_xmax(pg_current_snapshot())::text::bigint
+       pg_snapshot_xmax(pg_current_snapshot())::text::bigint, pg_is_in_recovery()
 FROM pg_stat_bgwriter"""
 
 # pg_xact_status knows subtransactions and works on a standby; a snapshot's own list does neither.
@@ -105,40 +107,59 @@ def may_ask(connection: Connection) -> bool:
     return bool(connection.query_if_allowed(f"{_LIFETIME}; SELECT pg_xact_status('3')"))
 
 
-def mark_versions(connection: Connection, table: Table, previous: Position | None, on_standby: bool) -> VersionMark:
-    denied = VersionMark(lost="this role may not ask which transactions are in progress")
-    server = connection.query_if_allowed(_LIFETIME)
-    if not server:
-        return denied
-    (lifetime, next_id), timeline = server[0], _timeline(connection, on_standby)
-    files, policies = _storage(connection, table)
-    lost, rewound = None, False
+@dataclass(frozen=True)
+class _Server:
+    lifetime: str
+    next_id: int
+    on_standby: bool
+    timeline: int | None
+
+
+def _server(connection: Connection) -> _Server | None:
+    for lifetime, next_id, on_standby in connection.query_if_allowed(_LIFETIME) or ():
+        return _Server(lifetime, next_id, on_standby, _timeline(connection, on_standby))
+    return None
+
+
+def _lost(server: _Server, previous: Position | None, policies: str | None) -> tuple[str | None, bool]:
+    """Why ids cannot be compared with those of `previous`, and whether the database went back in time."""
     if previous is None:
-        lost = "no transaction id is stored"
-    elif timeline and previous["timeline"] not in (None, timeline):
-        lost, rewound = "the source is on a new timeline, after a failover or restore", True
-    elif next_id < previous["next"] and on_standby:
+        return "no transaction id is stored", False
+    if server.timeline and previous["timeline"] not in (None, server.timeline):
+        return "the source is on a new timeline, after a failover or restore", True
+    if server.next_id < previous["next"] and server.on_standby:
         raise Transient(
             "The replica is behind the server that the last run read, so a load would undo changes. Try again when it"
             " has caught up; if it was restored on purpose, add --full-refresh.",
             "replica_behind",
         )
-    elif next_id < previous["next"]:
-        lost, rewound = "the source's transaction counter went back, as after a crash or restore", True
-    elif previous.get("policies") not in (None, policies):
-        lost, rewound = "row-level security may show rows now that it hid before", True
-    elif previous["lifetime"] != lifetime:
-        lost = "the source restarted, and may have issued transaction ids again"
-    elif next_id - previous["next"] > _COMPARABLE:
-        lost = "too many transactions have passed since the last run"
+    if server.next_id < previous["next"]:
+        return "the source's transaction counter went back, as after a crash or restore", True
+    if previous.get("policies") not in (None, policies):
+        return "row-level security may show rows now that it hid before", True
+    if previous["lifetime"] != server.lifetime:
+        return "the source restarted, and may have issued transaction ids again", False
+    if server.next_id - previous["next"] > _COMPARABLE:
+        return "too many transactions have passed since the last run", False
+    return None, False
+
+
+def mark_versions(connection: Connection, table: Table, previous: Position | None) -> VersionMark:
+    denied = VersionMark(lost="this role may not ask which transactions are in progress")
+    server = _server(connection)
+    if not server:
+        return denied
+    files, policies = _storage(connection, [table])
+    policies = policies if table.hides_rows else None
+    lost, rewound = _lost(server, previous, policies)
     known: Position = previous if previous and not lost else {"next": 0, "pending": []}
     found = connection.query_if_allowed(_PENDING.format(next=known["next"], pending=_joined(known["pending"])))
     if not found:
         return denied
     next_id, pending = found[0]
-    position = {"lifetime": lifetime, "timeline": timeline, "next": next_id, "pending": pending, "parts": table.parts}
-    position |= {"files": files, "policies": policies}
-    refilled = any(files.get(oid, file) != file for oid, file in (previous or {}).get("files", {}).items())
+    position: Position = {"lifetime": server.lifetime, "timeline": server.timeline, "next": next_id, "pending": pending}
+    position |= {"parts": table.parts, "files": files, "policies": policies}
+    refilled = _is_refilled(previous or {}, files)
     new_parts = sorted(set(table.parts) - set(previous["parts"])) if previous else []
     attached = Raw(f"tableoid IN ({_joined(new_parts)})") if new_parts else NOTHING
     if lost or not table.has_row_versions:
@@ -147,11 +168,31 @@ def mark_versions(connection: Connection, table: Table, previous: Position | Non
     return VersionMark(position, _written_since(known["next"], known["pending"]), attached, refilled=refilled)
 
 
-def _storage(connection: Connection, table: Table) -> tuple[dict[str, str], str | None]:
-    oid = catalog.oid_of(table)
-    found = connection.query_if_allowed(_STORAGE.format(oid=oid, oids=_joined([int(oid), *table.parts])))
+def written_since(connection: Connection, marks: Sequence[tuple[Table, Position | None]]) -> list[Filter | None]:
+    server, (files, _) = _server(connection), _storage(connection, [table for table, _ in marks])
+
+    def written(table: Table, previous: Position | None) -> Filter | None:
+        if not (server and previous) or server.on_standby or table.hides_rows or _lost(server, previous, None)[0]:
+            return None
+        # A mark that is never renewed would come to be too old to compare with.
+        is_aging = server.next_id - previous["next"] > _COMPARABLE // 8
+        if is_aging or _is_refilled(previous, files) or list(table.parts) != previous["parts"]:
+            return None
+        return _written_since(previous["next"], previous["pending"])
+
+    return [written(*mark) for mark in marks]
+
+
+def _is_refilled(previous: Position, files: dict[str, str]) -> bool:
+    return any(files.get(oid, file) != file for oid, file in previous.get("files", {}).items())
+
+
+def _storage(connection: Connection, tables: Sequence[Table]) -> tuple[dict[str, str], str | None]:
+    """The files of all, and the first one's policies."""
+    oids = [oid for table in tables for oid in (int(catalog.oid_of(table)), *table.parts)]
+    found = connection.query_if_allowed(_STORAGE.format(oid=oids[0], oids=_joined(oids)))
     files, policies = found[0] if found else (None, "unknown")
-    return files or {}, policies if table.hides_rows else None
+    return files or {}, policies
 
 
 def _written_since(next_id: int, pending: list[int]) -> Raw:

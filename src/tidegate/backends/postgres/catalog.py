@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from tidegate.backends.postgres.connection import Connection
 from tidegate.backends.postgres.dialect import PostgresDialect, type_of
 from tidegate.schema import TEXT, TIMESTAMPS, Column, Kind, Listed, Table, TableName, Type
-from tidegate.source import CursorFacts, Row
+from tidegate.source import CursorFacts
 
 _dialect = PostgresDialect()
 # Built-in types that name objects of their own database, or have no binary form: they travel as text.
@@ -28,17 +30,18 @@ ORDER BY 1, 2"""
 
 _TABLE = """
 WITH RECURSIVE own AS (
-  SELECT c.oid, c.relkind FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
-  WHERE n.nspname = {schema} AND c.relname = {name} AND c.relkind IN ('r', 'p', 'v', 'm', 'f')),
-parts(oid) AS (
-  SELECT inhrelid FROM pg_inherits JOIN own ON inhparent = own.oid
-  UNION SELECT inhrelid FROM pg_inherits JOIN parts ON inhparent = parts.oid)
-SELECT oid, relkind, has_table_privilege(oid, 'SELECT'), row_security_active(oid),
+  SELECT at, c.oid, c.relkind FROM (VALUES {wanted}) wanted(at, schema, name)
+  JOIN pg_namespace n ON n.nspname = schema JOIN pg_class c ON c.relnamespace = n.oid AND c.relname = name
+  WHERE c.relkind IN ('r', 'p', 'v', 'm', 'f')),
+parts(root, oid) AS (
+  SELECT own.oid, inhrelid FROM pg_inherits JOIN own ON inhparent = own.oid
+  UNION SELECT root, inhrelid FROM pg_inherits JOIN parts ON inhparent = parts.oid)
+SELECT at, oid, relkind, has_table_privilege(oid, 'SELECT'), row_security_active(oid),
   CASE WHEN relkind = 'v' THEN md5(pg_get_viewdef(oid)) END,
-  ARRAY(SELECT oid::bigint FROM parts ORDER BY 1),
-  EXISTS (SELECT FROM parts JOIN pg_class p USING (oid) WHERE p.relkind = 'f'),
+  ARRAY(SELECT oid::bigint FROM parts WHERE root = own.oid ORDER BY 1),
+  EXISTS (SELECT FROM parts JOIN pg_class p USING (oid) WHERE root = own.oid AND p.relkind = 'f'),
   ARRAY(SELECT DISTINCT attname::text FROM parts JOIN pg_attribute ON attrelid = parts.oid
-        WHERE attnum > 0 AND NOT attisdropped
+        WHERE root = own.oid AND attnum > 0 AND NOT attisdropped
           AND attname NOT IN (SELECT attname FROM pg_attribute WHERE attrelid = own.oid)),
   (SELECT json_agg(names ORDER BY NOT indisprimary, indnkeyatts, indexrelid) FROM pg_index, LATERAL (
      SELECT array_agg(attname ORDER BY k.place) AS names, bool_and(attnotnull) AS required
@@ -49,36 +52,38 @@ FROM own"""
 
 # Follows domains down to their base type, and an array down to its item's.
 _COLUMNS = """
-WITH RECURSIVE step(number, name, required, type, modifier, listed, depth) AS (
+WITH RECURSIVE step(owner, number, name, required, type, modifier, listed, depth) AS (
   SELECT *, 0, 0 FROM ({attributes}) given
   UNION ALL
-  SELECT number, name, required, CASE WHEN typtype = 'd' THEN typbasetype ELSE typelem END,
+  SELECT owner, number, name, required, CASE WHEN typtype = 'd' THEN typbasetype ELSE typelem END,
          CASE WHEN typtype = 'd' THEN typtypmod ELSE modifier END, listed + (typtype <> 'd')::int, depth + 1
   FROM step JOIN pg_type ON pg_type.oid = type WHERE typtype = 'd' OR typinput = 'array_in'::regproc)
-SELECT DISTINCT ON (number) number, name, required, typname, modifier, listed, format_type(type, modifier),
-  type < 10000 AND typtype <> 'c', scale(0::money::numeric),
+SELECT DISTINCT ON (owner, number) owner, number, name, required, typname, modifier, listed,
+  format_type(type, modifier), type < 10000 AND typtype <> 'c', scale(0::money::numeric),
   ARRAY(SELECT pg_enum.oid || ':' || enumlabel FROM pg_enum WHERE enumtypid = type ORDER BY 1),
   (SELECT string_agg(attnum::text, ',' ORDER BY attnum) FROM pg_attribute
    WHERE attrelid = typrelid AND attnum > 0 AND NOT attisdropped)
-FROM step JOIN pg_type ON pg_type.oid = type ORDER BY number, depth DESC"""
+FROM step JOIN pg_type ON pg_type.oid = type ORDER BY owner, number, depth DESC"""
 
 _CURSOR = """
-SELECT c.relkind, a.atthasdef,
+SELECT DISTINCT ON (c.oid) c.oid, c.relkind, a.atthasdef,
   (SELECT json_agg(json_build_array(tgtype, prosrc || ' ' || replace(encode(tgargs, 'escape'), E'\\\\000', ' ')))
    FROM pg_trigger JOIN pg_proc p ON p.oid = tgfoid WHERE tgrelid = c.oid AND tgenabled IN ('O', 'A')),
   s.seqcache, s.seqincrement,
   CASE WHEN has_sequence_privilege(s.seqrelid, 'SELECT, USAGE') THEN pg_sequence_last_value(s.seqrelid) END,
-  EXISTS (SELECT FROM pg_class p WHERE p.oid IN ({family})
+  EXISTS (SELECT FROM pg_class p WHERE p.oid = ANY(family)
           AND (p.relkind = 'f' OR p.oid IN (SELECT srrelid FROM pg_subscription_rel)))
-FROM pg_class c JOIN pg_attribute a ON a.attrelid = c.oid AND a.attname = {column}
-LEFT JOIN pg_sequence s ON s.seqrelid IN (
+FROM (VALUES {wanted}) wanted(oid, family) JOIN pg_class c USING (oid)
+JOIN pg_attribute a ON a.attrelid = c.oid AND a.attname = {column}
+LEFT JOIN LATERAL (
   SELECT refobjid FROM pg_depend JOIN pg_attrdef d ON d.oid = objid
   WHERE classid = 'pg_attrdef'::regclass AND d.adrelid = c.oid AND d.adnum = a.attnum
   UNION ALL SELECT objid FROM pg_depend
   WHERE classid = 'pg_class'::regclass AND refobjid = c.oid AND refobjsubid = a.attnum
   UNION ALL SELECT q.oid FROM pg_trigger JOIN pg_proc p ON p.oid = tgfoid JOIN pg_class q ON q.relkind = 'S'
-  WHERE tgrelid = c.oid AND strpos(prosrc, a.attname) > 0 AND strpos(prosrc, q.relname) > 0)
-WHERE c.oid = {oid} ORDER BY s.seqcache DESC"""
+  WHERE tgrelid = c.oid AND strpos(prosrc, a.attname) > 0 AND strpos(prosrc, q.relname) > 0) used(oid) ON true
+LEFT JOIN pg_sequence s ON s.seqrelid = used.oid
+ORDER BY c.oid, s.seqcache DESC NULLS LAST"""
 
 
 def tables(connection: Connection) -> list[Listed]:
@@ -89,19 +94,33 @@ def tables(connection: Connection) -> list[Listed]:
 
 
 def describe(connection: Connection, name: TableName) -> Table | None:
-    found = connection.query(_TABLE.format(schema=_dialect.text(name.schema), name=_dialect.text(name.name)))
-    if not found:
-        return None
-    oid, kind, readable, hides_rows, definition, parts, has_foreign_part, child_columns, keys = found[0]
-    attributes = (
-        "SELECT attnum::int, attname, attnotnull, atttypid, atttypmod FROM pg_attribute"
-        f" WHERE attrelid = {oid} AND attnum > 0 AND NOT attisdropped"
+    return describe_all(connection, [name]).get(name)
+
+
+def describe_all(connection: Connection, names: Sequence[TableName]) -> dict[TableName, Table]:
+    wanted = (
+        f"({at}, {_dialect.text(one.schema)}::name, {_dialect.text(one.name)}::name)" for at, one in enumerate(names)
     )
+    found = connection.query(_TABLE.format(wanted=", ".join(wanted))) if names else []
+    if not found:
+        return {}
+    attributes = (
+        "SELECT attrelid, attnum::int, attname, attnotnull, atttypid, atttypmod FROM pg_attribute"
+        f" WHERE attrelid IN ({', '.join(str(row[1]) for row in found)}) AND attnum > 0 AND NOT attisdropped"
+    )
+    columns: dict[int, list[Column]] = {}
+    for owner, *column in connection.query(_COLUMNS.format(attributes=attributes)):
+        columns.setdefault(owner, []).append(_column(column))
+    return {names[at]: _table(names[at], facts, columns.get(facts[0], [])) for at, *facts in sorted(found)}
+
+
+def _table(name: TableName, facts: Sequence[Any], columns: Sequence[Column]) -> Table:
+    oid, kind, readable, hides_rows, definition, parts, has_foreign_part, child_columns, keys = facts
     inherited = kind == "r" and bool(parts)
     caveat = f"Child tables have columns that this table lacks ({', '.join(child_columns)}); load them by name."
     return Table(
         name,
-        tuple(map(_column, connection.query(_COLUMNS.format(attributes=attributes)))),
+        tuple(columns),
         keys=tuple(map(tuple, keys or ())),
         keys_hold=not inherited,
         is_view=kind in "vmf",
@@ -116,14 +135,16 @@ def describe(connection: Connection, name: TableName) -> Table | None:
 def describe_query(connection: Connection, sql: str) -> tuple[Column, ...]:
     results = connection.result_columns(f"SELECT * FROM ({sql}\n) AS query LIMIT 0")
     attributes = " UNION ALL ".join(
-        f"SELECT {number}, {_dialect.text(name)}::name, false, {oid}::oid, {modifier}"
+        f"SELECT 0, {number}, {_dialect.text(name)}::name, false, {oid}::oid, {modifier}"
         for number, (name, oid, modifier) in enumerate(results)
     )
-    columns = map(_column, connection.query(_COLUMNS.format(attributes=attributes)) if results else ())
+    columns = (
+        _column(row[1:]) for row in (connection.query(_COLUMNS.format(attributes=attributes)) if results else ())
+    )
     return tuple(replace(column, lineage=column.lineage[1:]) for column in columns)  # its place means nothing
 
 
-def _column(row: Row) -> Column:
+def _column(row: Sequence[Any]) -> Column:
     number, name, required, type_name, modifier, listed, native, built_in, money_scale, labels, fields = row
     type, local = type_of(type_name, modifier, money_scale), ""
     # A cast to or from a type that pads or rounds changes values, and so does a composite's new field.
@@ -140,16 +161,23 @@ def oid_of(table: Table) -> str:
     return "0" if table.query else table.lineage.partition(":")[0]
 
 
-def cursor_facts(connection: Connection, table: Table, column: Column) -> CursorFacts:
+def cursor_facts(connection: Connection, tables: Sequence[Table], name: str) -> dict[TableName, CursorFacts]:
+    """For those of the tables that have a column of this name."""
+    tables = [table for table in tables if table.find(name)]
+    wanted = (f"({oid_of(one)}::oid, ARRAY[{', '.join([oid_of(one), *map(str, one.parts)])}]::oid[])" for one in tables)
+    sql = _CURSOR.format(column=_dialect.text(name), wanted=", ".join(wanted))
+    found = connection.query_if_allowed(sql) if not all(table.query for table in tables) else []
+    by_oid = {str(oid): facts for oid, *facts in found or ()}
+    return {table.name: _cursor_facts(table, table.column(name), by_oid.get(oid_of(table))) for table in tables}
+
+
+def _cursor_facts(table: Table, column: Column, found: Sequence[Any] | None) -> CursorFacts:
     if table.query:
         return CursorFacts(column.type.kind)
-    family = ", ".join([oid_of(table), *map(str, table.parts)])
-    sql = _CURSOR.format(column=_dialect.text(column.name), oid=oid_of(table), family=family)
-    found = connection.query_if_allowed(sql)
     if not found:
         unknown = None if column.type.kind in TIMESTAMPS else "the catalog does not show whether a sequence is cached"
         return CursorFacts(column.type.kind, unordered=unknown)
-    kind, has_default, triggers, cache, increment, last_value, is_remote = found[0]
+    kind, has_default, triggers, cache, increment, last_value, is_remote = found
     assigns = re.compile(rf'new\."?{re.escape(column.name)}"?\s*:?=|\s{re.escape(column.name)}\s*$', re.IGNORECASE)
     events = 0
     for flags, source in triggers or ():

@@ -12,7 +12,7 @@ from functools import partial
 from tidegate.backends.postgres import changelog_triggers as triggers
 from tidegate.backends.postgres.changelog_triggers import Installed, Part
 from tidegate.backends.postgres.database import Postgres
-from tidegate.changelogs import REMEDY, Backlog, Changelog, Setup, Subscriber
+from tidegate.changelogs import PREFIX, REMEDY, Backlog, Changelog, Setup, Subscriber
 from tidegate.changes import Position
 from tidegate.dialect import quote
 from tidegate.errors import LoadError, Transient
@@ -51,6 +51,9 @@ class PostgresChangelog(Changelog):
         if table.parts and not table.has_row_versions and self._connection.query(foreign):
             return "one of its partitions is kept on another server"
         return super().unfit(table)
+
+    def may_exist(self) -> bool:
+        return bool(self._connection.query(f"SELECT FROM pg_class WHERE starts_with(relname, '{PREFIX}') LIMIT 1"))
 
     def inspect(self, table: Table) -> Setup | None:
         found = triggers.find(self._connection, table)

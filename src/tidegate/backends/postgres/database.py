@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from datetime import datetime, timedelta, timezone
-from functools import cached_property
+from functools import cached_property, partial
 
 from tidegate.backends import Access, endpoint
 from tidegate.backends.postgres import activity, catalog
@@ -14,6 +14,7 @@ from tidegate.backends.postgres.dialect import PostgresDialect
 from tidegate.backends.postgres.session import PostgresSession
 from tidegate.changes import Position
 from tidegate.errors import LoadError, Transient, UsageError, without_password
+from tidegate.filters import Filter
 from tidegate.options import RunOptions, duration
 from tidegate.schema import Column, Listed, Table
 from tidegate.source import CursorFacts, Identity, OpenTransactions, Snapshot, VersionMark
@@ -109,7 +110,11 @@ class Postgres(Target):
             yield PostgresSession(self.connection)
 
     def cursor_facts(self, table: Table, column: Column) -> CursorFacts:
-        return catalog.cursor_facts(self.connection, table, column)
+        if self.foresight and table.name in self.foresight.tables and not table.query:
+            every = partial(catalog.cursor_facts, self.connection, [*self.foresight.tables.values()], column.name)
+            if facts := self.foresight.once(("cursor", column.name), every).get(table.name):
+                return facts
+        return catalog.cursor_facts(self.connection, [table], column.name)[table.name]
 
     def clock(self) -> datetime:
         now, offset = self.connection.query("SELECT extract(epoch FROM now()), extract(timezone FROM now())")[0]
@@ -140,7 +145,10 @@ class Postgres(Target):
         return self._offers_versions
 
     def mark_versions(self, table: Table, previous: Position | None) -> VersionMark:
-        return activity.mark_versions(self.connection, table, previous, self._on_standby())
+        return activity.mark_versions(self.connection, table, previous)
+
+    def written_since(self, marks: Sequence[tuple[Table, Position | None]]) -> list[Filter | None]:
+        return activity.written_since(self.connection, marks) if marks else []
 
     def interrupt(self) -> None:
         self.connection.interrupt()

@@ -42,6 +42,9 @@ class PostgresSession(Transaction):
     def describe(self, name: TableName) -> Table | None:
         return catalog.describe(self._connection, name)
 
+    def describe_all(self, names: Sequence[TableName]) -> dict[TableName, Table]:
+        return catalog.describe_all(self._connection, names)
+
     def describe_query(self, sql: str) -> tuple[Column, ...]:
         return catalog.describe_query(self._connection, sql)
 

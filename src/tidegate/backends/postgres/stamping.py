@@ -85,7 +85,10 @@ def unstamped(connection: Connection, table: Table, column: str) -> list[Relativ
         one
         for one in family(connection, table)
         if one.kind == "r" or (one.kind == "p" and not table.parts)
-        if not (known and cursor_facts(connection, replace(table, lineage=f"{one.oid}:", parts=()), known).kept)
+        if not (
+            known
+            and cursor_facts(connection, [replace(table, lineage=f"{one.oid}:", parts=())], known.name)[table.name].kept
+        )
     ]
 
 

@@ -1,0 +1,193 @@
+"""Small tables with no change, settled all together in a few statements. The engine takes some forty for each.
+
+A table is passed over only on proof that its tracker would find nothing. Its position stays where it was, which is
+always safe, and any doubt leaves the table to the engine.
+"""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from datetime import datetime
+
+from tidegate.dialect import listed
+from tidegate.errors import BusyError, Error
+from tidegate.filters import EVERYTHING, Filter
+from tidegate.flow import Flow
+from tidegate.job import Job, begin
+from tidegate.ranged import stage_name
+from tidegate.results import TableLoad
+from tidegate.schema import Table, TableName
+from tidegate.source import Snapshot, Source
+from tidegate.state import FORMAT, RUNS_KEPT, State, StateWriter
+from tidegate.target import Target, Transaction
+from tidegate.trackers import checksum
+
+MOST = 250  # tables at once; more would hold too many locks
+_SMALL = 50_000  # rows. No more are scanned, since the engine must do it again if the table has changed.
+
+
+def may_be_idle(flow: Flow) -> bool:
+    options = flow.options
+    if flow.fetch or flow.table.is_view or options.full_refresh or options.end:
+        return False
+    if flow.track == "cursor":  # it may lack rows with old stamps, so equal counts would not rule out a delete
+        return (
+            flow.table.has_row_versions
+            and flow.deletes == "ignore"
+            and not (flow.cursor and flow.cursor.facts.unordered)
+        )
+    return flow.track == "checksum" or (flow.track == "xmin" and flow.key_is_unique)
+
+
+def pass_over(
+    flows: Mapping[TableName, Flow], source: Source, target: Target, schema: str
+) -> dict[TableName, TableLoad]:
+    """Record a successful run for those of the target tables that have nothing to load."""
+    started = time.monotonic()
+    with target.transaction() as transaction:
+        store = _Writer(transaction, schema)
+        jobs = _settled_jobs(flows, source, transaction, store)
+        jobs = _unchanged(jobs, source, transaction) if jobs else []
+        loads = {
+            job.into: TableLoad(
+                table=job.into.shown(target.default_schema),
+                track=job.flow.track,
+                mode=job.flow.mode,
+                load="incremental",
+                watermark=job.state.watermark,
+                reason=f"{job.flow.why}: no row changed since the last run",
+                warnings=list(job.flow.warnings),
+                seconds=round((time.monotonic() - started) / len(jobs), 3),
+            )
+            for job in jobs
+        }
+        if jobs:
+            store.save_unchanged([(job.state, loads[job.into]) for job in jobs], jobs[0].now)
+    return loads
+
+
+def _settled_jobs(
+    flows: Mapping[TableName, Flow], source: Source, target: Transaction, store: StateWriter
+) -> list[Job]:
+    """Those that are in every way as the last run left them, under their locks."""
+    names = []
+    for into in flows:
+        with suppress(BusyError):
+            target.lock(into)
+            names.append(into)
+    states: dict[TableName, list[State]] = {}
+    for state in store.read():
+        states.setdefault(state.table, []).append(state)
+    tables = target.describe_all([into for into in names if into in states and stage_name(into) not in states])
+    sizes = _ask(target, [_sized(target, table, EVERYTHING, 1) for table in tables.values()])
+    jobs = []
+    for (into, table), (size, _) in zip(tables.items(), sizes, strict=True):
+        with suppress(Error):
+            job = begin(target, flows[into], into, states[into], {}, (table, not size))
+            jobs += [job] if _is_settled(job, table, source) else []
+    return jobs
+
+
+def _is_settled(job: Job, table: Table, source: Source) -> bool:
+    last, layout = job.last, job.layout
+    if not (last and job.position) or job.restart or layout.changes or layout.is_stamped != bool(last.load_id):
+        return False
+    now = replace(job.details(source, has_rows=not job.is_empty), read_at=last.read_at, load_id=last.load_id)
+    return now == last and all(table.find(column.name) for column in (*layout.targets, *layout.own))
+
+
+def _unchanged(jobs: Sequence[Job], source: Source, target: Snapshot) -> list[Job]:
+    versioned = [job for job in jobs if job.flow.track != "checksum"]
+    filters = source.written_since([(job.flow.table, (job.position or {}).get("versions")) for job in versioned])
+    written = {job.into: rows for job, rows in zip(versioned, filters, strict=True) if rows is not None}
+    jobs = [job for job in jobs if job.into in written or (job.position or {}).get("rows", _SMALL) < _SMALL]
+    if not jobs:
+        return []
+    with source.snapshot([job.flow.table for job in jobs]) as snapshot:
+        now = snapshot.describe_all([job.flow.table.name for job in jobs])
+        jobs = [job for job in jobs if now.get(job.flow.table.name) == replace(job.flow.table, where=None)]
+        found = _ask(snapshot, [_probe(snapshot, job, written.get(job.into)) for job in jobs])
+    sizes = {
+        job.into: size
+        for job, (size, value) in zip(jobs, found, strict=True)
+        if size < _SMALL and (value == 0 if job.into in written else checksum.is_total(job.position or {}, size, value))
+    }
+    jobs = [job for job in jobs if job.into in sizes]
+    # With no row written, the source has as many as the target only if none was deleted.
+    counted = [job for job in jobs if job.into in written and job.deletes != "ignore"]
+    kept = _ask(target, [_sized(target, job.existing, job.live, _SMALL) for job in counted if job.existing])
+    shrunk = {job.into for job, (size, _) in zip(counted, kept, strict=True) if size != sizes[job.into]}
+    return [job for job in jobs if job.into not in shrunk]
+
+
+Question = tuple[str, str]  # an aggregate, and the query whose rows it takes
+
+
+def _sized(database: Snapshot, table: Table, rows: Filter, most: int) -> Question:
+    return "0", f"{database.select(table, '1 AS one', rows)} LIMIT {most}"
+
+
+def _probe(snapshot: Snapshot, job: Job, written: Filter | None) -> Question:
+    """How many rows were written, or else the digest of all."""
+    table, dialect = job.flow.table, snapshot.dialect
+    if written is None:
+        aggregate, outputs = dialect.digest(job.layout.reads), listed(column.name for column in job.layout.reads)
+    else:
+        aggregate, outputs = "count(written)", f"CASE WHEN {dialect.where(table, written)} THEN 1 END AS written"
+    return aggregate, f"{snapshot.select(table, outputs)} LIMIT {_SMALL}"
+
+
+def _ask(database: Snapshot, questions: Sequence[Question]) -> list[tuple[int, int]]:
+    """Each one's count of rows and its aggregate, in one statement."""
+    selects = (
+        f"SELECT {number}, count(*), CAST({aggregate} AS {database.dialect.text_type}) FROM ({rows}) AS asked"
+        for number, (aggregate, rows) in enumerate(questions)
+    )
+    found = database.query(" UNION ALL ".join(selects)) if questions else []
+    return [(count, int(value)) for _, count, value in sorted(found)]
+
+
+class _Writer(StateWriter):
+    def save_unchanged(self, runs: Sequence[tuple[State, TableLoad]], read_at: datetime) -> None:
+        """What `save` does for each, but for the position. The tables are locked, so no fence is needed."""
+        session, literal = self._session, self._literal
+        by_place: dict[tuple[str, str], list[str]] = {}
+        for state, _ in runs:
+            by_place.setdefault((state.pipeline, state.table.schema), []).append(literal(state.table.name))
+        whose = " OR ".join(
+            f"({self._equal({'pipeline': pipeline, 'table_schema': schema})} AND table_name IN ({', '.join(names)}))"
+            for (pipeline, schema), names in by_place.items()
+        )
+        assignments = self._equal(self._succeeded() | {"format_version": FORMAT}, ", ")
+        by_time: dict[str | None, list[str]] = {}
+        for state, _ in runs:
+            by_time.setdefault(state.details and state.details.read_at, []).append(f"({self._equal(state.whose)})")
+        field = '"read_at": {}'.format
+        cases = (f"WHEN {' OR '.join(rows)} THEN {literal(field(json.dumps(old)))}" for old, rows in by_time.items())
+        old = f"CASE {' '.join(cases)} END" if len(by_time) > 1 else literal(field(json.dumps(next(iter(by_time)))))
+        details = f"replace(details, {old}, {literal(field(json.dumps(read_at.isoformat())))})"
+        session.execute(
+            f"UPDATE {self._state} SET {assignments}, details = {details}, version = version + 1, runs = runs + 1"
+            f" WHERE {whose}"
+        )
+
+        self._restore_runs()
+        loads = f"run > 0 AND ({whose})"
+        found = session.query(
+            f"SELECT pipeline, table_schema, table_name, max(run) FROM {self._runs} WHERE {loads} GROUP BY 1, 2, 3"
+        )
+        last = {tuple(row[:3]): row[3] for row in found}
+        rows = [self._run(state, load, "sync", last.get(tuple(state.whose.values()), 0) + 1) for state, load in runs]
+        values = ", ".join(f"({', '.join(map(literal, row.values()))})" for row in rows)
+        session.execute(f"INSERT INTO {self._runs} ({listed(rows[0])}) VALUES {values}")
+        old_runs = [
+            f"({self._equal(state.whose)} AND run <= {row['run'] - RUNS_KEPT})"
+            for (state, _), row in zip(runs, rows, strict=True)
+            if row["run"] > RUNS_KEPT
+        ]
+        if old_runs:
+            session.execute(f"DELETE FROM {self._runs} WHERE run > 0 AND ({' OR '.join(old_runs)})")
