@@ -2,7 +2,7 @@
 
 DuckDB reads a column 2,048 rows at a time, so comparing a few scattered rows would decode the whole table. But one
 column that differs proves a row changed, and a change usually has such a column, like `updated_at`. Only the rows
-that it does not convict are compared in full.
+in which it agrees are compared in full.
 """
 
 from __future__ import annotations
@@ -18,19 +18,42 @@ _BULKY = (Kind.TEXT, Kind.BINARY, Kind.JSON, Kind.LIST, Kind.OTHER)
 _PAIR, _STAGED, _CHANGED = "_tidegate_pair", "_tidegate_staged", "_tidegate_changed"
 
 
-def pair(session: Transaction, table: Table, rows: Upsert) -> str:
-    """A temporary table with each matched row's `rowid`, its staged row, and the values that the stage leaves alone."""
+def witnesses(session: Transaction, table: Table, rows: Upsert) -> Sequence[Column] | None:
+    """A few columns that show every change among the first pairs. None if many of those are no change at all."""
+    if not session.query(f"SELECT 1 FROM {rows.stage} LIMIT 1 OFFSET {_SAMPLE}"):
+        return rows.compared  # the sample would be all of them
+    tests = ", ".join(session.dialect.differ([column], "t", "s") for column in rows.compared)
+    sample = session.query(
+        f"SELECT {tests} FROM {session.relation(table)} AS t, (FROM {rows.stage} LIMIT {_MOST_SAMPLED}) AS s"
+        f" WHERE {rows.match} LIMIT {_SAMPLE}"
+    )
+    unproven = list(filter(any, sample))
+    if len(unproven) < len(sample) * 0.9:
+        return None
+    chosen: list[Column] = []
+    places = sorted(range(len(rows.compared)), key=lambda at: rows.compared[at].type.kind in _BULKY)
+    while unproven or not chosen:
+        best = max(places, key=lambda at: sum(differs[at] for differs in unproven))
+        chosen.append(rows.compared[best])
+        unproven = [differs for differs in unproven if not differs[best]]
+    return chosen
+
+
+def pair(session: Transaction, table: Table, rows: Upsert, first: Sequence[Column]) -> str:
+    """Compare the `first` columns, and the rest where those agree.
+
+    Gives a temporary table with each matched row's `rowid`, its staged row, and the values that the stage leaves alone.
+    """
     relation, differ = session.relation(table), session.dialect.differ
-    witnesses = _witnesses(session, relation, rows)
     kept = "".join(f", t.{quote(name)}" for name in table.names if name not in rows.values)
     # NULL stands for not yet known.
-    changed = f"CASE WHEN NOT ({rows.allowed}) THEN false WHEN {differ(witnesses, 't', 's')} THEN true END"
+    changed = f"CASE WHEN NOT ({rows.allowed}) THEN false WHEN {differ(first, 't', 's')} THEN true END"
     pairs = session.temporary(
         f"AS SELECT t.rowid AS rowid, s.rowid AS {_STAGED}, {changed} AS {_CHANGED}{kept}"
         f" FROM {relation} AS t, {rows.stage} AS s WHERE {rows.match}"
     )
     doubted = f"SELECT {_STAGED} FROM {pairs} WHERE {_CHANGED} IS NULL"
-    if len(witnesses) < len(rows.compared) and session.query(f"{doubted} LIMIT 1"):
+    if len(first) < len(rows.compared) and session.query(f"{doubted} LIMIT 1"):
         rest = session.temporary(f"AS FROM {rows.stage} WHERE rowid IN ({doubted})")
         session.execute(
             f"UPDATE {pairs} SET {_CHANGED} = true WHERE {_CHANGED} IS NULL AND rowid IN (SELECT t.rowid"
@@ -57,23 +80,3 @@ def insert_new(session: Transaction, table: Table, rows: Upsert, pairs: str) -> 
         f"INSERT INTO {session.relation(table)} ({listed(rows.values)}) SELECT {', '.join(rows.values.values())}"
         f" FROM {rows.stage} AS s ANTI JOIN {pairs} AS {_PAIR} ON {_STAGED} = s.rowid"
     )
-
-
-def _witnesses(session: Transaction, relation: str, rows: Upsert) -> Sequence[Column]:
-    """A few columns that show every change among the first pairs. All, where that would not save reading them."""
-    if not session.query(f"SELECT 1 FROM {rows.stage} LIMIT 1 OFFSET {_SAMPLE}"):
-        return rows.compared
-    tests = ", ".join(session.dialect.differ([column], "t", "s") for column in rows.compared)
-    sample = session.query(
-        f"SELECT {tests} FROM {relation} AS t, (FROM {rows.stage} LIMIT {_MOST_SAMPLED}) AS s WHERE {rows.match}"
-        f" LIMIT {_SAMPLE}"
-    )
-    unproven = list(filter(any, sample))
-    if len(unproven) <= len(sample) * 0.9:
-        return rows.compared
-    chosen, places = [], sorted(range(len(rows.compared)), key=lambda at: rows.compared[at].type.kind in _BULKY)
-    while unproven:
-        best = max(places, key=lambda at: sum(differs[at] for differs in unproven))
-        chosen.append(rows.compared[best])
-        unproven = [differs for differs in unproven if not differs[best]]
-    return chosen

@@ -209,9 +209,10 @@ class DuckDBSession(Transaction):
         return self.execute(f"INSERT INTO {self.relation(table)} BY NAME SELECT * EXCLUDE (rowid) FROM {changed}")
 
     def upsert(self, table: Table, rows: Upsert) -> tuple[int, int]:
-        if not self._moves_rows(table):
+        witnesses = merging.witnesses(self, table, rows) if self._moves_rows(table) else None
+        if witnesses is None:
             return super().upsert(table, rows)
-        pairs = merging.pair(self, table, rows)
+        pairs = merging.pair(self, table, rows, witnesses)
         updated = self._delete_at(self.relation(table), merging.changed(pairs))
         if updated:
             merging.insert_changed(self, table, rows, pairs)
