@@ -67,9 +67,9 @@ def test_each_mode_gives_what_it_gives_in_a_database(pg, lake, duck, options):
 
 def test_values_arrive_exactly_and_what_delta_lacks_is_text(pg, lake):
     pg.run("""
-        CREATE TABLE t (id int PRIMARY KEY, "a b,;{}()=.""%" text, rowid int2, file_index bool, f float8, n numeric(20, 4),
-            huge numeric, day date, never date, at timestamp, zoned timestamptz, bc timestamp, clock time, span interval,
-            u uuid, j json, b bytea, list int[], days date[]);
+        CREATE TABLE t (id int PRIMARY KEY, "a b,;{}()=.""%" text, rowid int2, file_index bool, f float8,
+            n numeric(20, 4), huge numeric, day date, never date, at timestamp, zoned timestamptz, bc timestamp,
+            clock time, span interval, u uuid, j json, b bytea, list int[], days date[]);
         INSERT INTO t VALUES (1, '', 1, true, '-0', 1234567890123456.0001, 1e40, '0001-01-01', 'infinity',
             '9999-12-31 23:59:59.999999', '1969-12-31 23:59:59.999999+00', '0044-03-15 BC', '24:00', '1 mon -2 days',
             '00000000-0000-0000-0000-000000000001', '{"a":  1e400}', '\\x00ff', '{1,NULL}', '{infinity}');
@@ -185,6 +185,16 @@ def test_a_table_with_rules_that_would_be_broken_is_refused(duck_source, lake):
     sync(duck_source, lake)
     lake.table("t").alter.add_constraint({"positive": "id > 0"})
     assert refused(duck_source, lake).code == "unsupported_table"
+
+
+def test_a_file_that_could_not_be_taken_out_of_the_log_is_not_doubled(duck_source, lake):
+    duck_source.run("CREATE TABLE t (id int PRIMARY KEY, p text, v int); INSERT INTO t VALUES (1, 'x', 0)")
+    sync(duck_source, lake, partition_by="p")
+    log = lake.path / "t/_delta_log" / f"{0:020}.json"
+    log.write_text(log.read_text().replace('"p=x/', '"p=\\u00e9/'))  # not escaped as a URL
+    (lake.path / "t/p=x").rename(lake.path / "t/p=é")
+    duck_source.run("UPDATE t SET v = 1")
+    assert (refused(duck_source, lake).code, len(lake.data_files("t"))) == ("unsupported_table", 1)
 
 
 def test_names_stay_inside_the_folder(duck_source, lake, tmp_path):

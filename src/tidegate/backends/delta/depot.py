@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from dataclasses import replace
 
 from tidegate.backends.delta.dialect import folder_of
 from tidegate.backends.delta.draft import Draft, fields_of
@@ -12,28 +12,24 @@ from tidegate.backends.delta.session import DeltaSession
 from tidegate.backends.delta.staging import Plan, Staging, notes_of
 from tidegate.backends.delta.storage import Storage
 from tidegate.backends.delta.writing import Writer
+from tidegate.ranged import LOAD
 from tidegate.ranged.depot import Depot, Part, Stage, superseded
 from tidegate.schema import Column, TableName
 from tidegate.source import Snapshot, Source
+from tidegate.state import StateStore
 from tidegate.target import Index, Transaction
-
-if TYPE_CHECKING:
-    from tidegate.job import Job
 
 _STAGED = "load"  # starts the name of a stage's file
 _YOUNG = 10  # versions, up to which a table's log surely goes back to its first
 
 
 class FileDepot(Depot):
-    def create(self, target: Transaction, stage: Stage, columns: Sequence[Column], index: Index, job: Job) -> None:
+    def create(self, target: Transaction, stage: Stage, columns: Sequence[Column], index: Index) -> None:
         session = _session(target)
-        storage, folder, parts = session.storage, folder_of(job.into), job.flow.options.partition_by
         # Where no lock keeps other runs away, one may be about to commit the old stage's files.
-        _clear(session, stage.name, with_files=storage.has_locks)
-        if job.existing or job.layout.is_stamped or job.flow.mode == "scd2":  # the mode will copy the rows
-            folder, parts = f"{notes_of(stage.name)}/files", ()
-        parts = tuple(name for name in dict.fromkeys(parts) if any(one.name == name for one in columns))
-        Staging(storage, stage.name, Plan(stage.token, folder, fields_of(columns), parts, index.columns)).begin()
+        _clear(session, stage.name, with_files=session.storage.has_locks)
+        plan = Plan(stage.token, f"{notes_of(stage.name)}/files", fields_of(columns), (), index.columns)
+        Staging(session.storage, stage.name, plan).begin()
 
     def drop(self, target: Transaction, name: TableName) -> None:
         _clear(_session(target), name, with_files=True)
@@ -43,7 +39,10 @@ class FileDepot(Depot):
         return [part for part, _ in staging.contents] if staging and staging.plan.token == stage.token else None
 
     def add(self, target: Transaction, stage: Stage, parts: Sequence[Part]) -> None:
-        if not _current(_session(target).storage, stage).extend(parts):
+        staging = _current(_session(target).storage, stage)
+        if not staging.planned():
+            _aim(_session(target), stage, staging.plan)
+        if not staging.extend(parts):
             raise superseded()
 
     def fill(self, target: Transaction, stage: Stage, part: Part, write: Callable[[str], Part]) -> int:
@@ -77,6 +76,18 @@ def _current(storage: Storage, stage: Stage) -> Staging:
     if staging is None or staging.plan.token != stage.token:
         raise superseded()
     return staging
+
+
+def _aim(session: DeltaSession, stage: Stage, plan: Plan) -> None:
+    """If the table is new, have the files written as its own. The stage's state says which table that is."""
+    (state,) = StateStore(session, stage.name.schema).read(stage.name)
+    assert state.position and state.details
+    folder = folder_of(TableName(stage.name.schema, state.position[LOAD]["into"]))
+    if not Version(session.storage, folder).exists:
+        names, asked = [one["name"] for one in plan.fields], state.details.options.get("partition_by", ())
+        parts = [name for name in dict.fromkeys(asked) if name in names]
+        plan = replace(plan, folder=folder, parts=parts if len(parts) < len(names) else ())
+        Staging(session.storage, stage.name, plan).begin()
 
 
 def _clear(session: DeltaSession, name: TableName, *, with_files: bool) -> None:

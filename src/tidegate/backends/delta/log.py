@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 import pyarrow as pa
 from deltalake import CommitProperties, DeltaTable, Field, Schema, TableFeatures, Transaction
@@ -20,6 +20,7 @@ from tidegate.backends.delta.storage import Storage
 from tidegate.errors import Blocked, BusyError, Error, Refusal
 
 _APPLICATION = "tidegate"
+_UNESCAPED = "!$&'()+,/:;=@"
 _RETENTION = "delta.deletedFileRetentionDuration"
 # A table that is loaded every minute would keep ten thousand copies of its busiest file in Delta's usual week.
 _PROPERTIES = {
@@ -137,6 +138,18 @@ class Version:
                 " table with --into.",
                 "unsupported_table",
             )
+
+    def require_removable(self, files: Sequence[DataFile]) -> None:
+        """deltalake spells a removed path its own way. If the log has another, the file would stay, rows and all."""
+        logged = set(self.actions["path"].to_pylist()) if files else set()
+        for one in files:
+            if quote(one.path, safe=_UNESCAPED) not in logged:
+                raise Refusal(
+                    f"Another program wrote the file {one.path} under a name that tidegate cannot take out of the"
+                    f" table. Load into a new table with --into, or remove the folder {self.folder} to have it loaded"
+                    " again.",
+                    "unsupported_table",
+                )
 
     def was_restored_since(self, number: int) -> bool:
         if self._table is None or number >= self.number:

@@ -39,6 +39,7 @@ def publish(version: Version, draft: Draft | None, state: pa.Table | None) -> tu
         edit = _edit(version, draft, draft.write(writer)) if draft and writer else Edit(version.fields, version.parts)
         if state is None and version.exists and not (edit.added or edit.removed):
             return None, edit
+        version.require_removable(edit.removed)
         memory.check()
         version = version.ready_for(edit)
         if state is not None:
@@ -104,6 +105,7 @@ def _compact(scratch: DuckDBSession, version: Version, loaded: Draft, paths: set
     draft = Draft(scratch, loaded.name, version, version.fields, version.parts)
     draft.order = loaded.order
     writer, small = _writer(version, draft, _JOINED), [one for one in version.files if one.path in paths]
+    version.require_removable(small)
     try:
         edit = Edit(version.fields, version.parts, draft.join(writer, paths), small, changes_rows=False)
     except BaseException:
