@@ -174,3 +174,16 @@ def test_evened_batches_keep_every_row_in_order_at_about_one_size():
     batches = list(evened(given))
     assert pa.Table.from_batches(batches).equals(pa.Table.from_batches(given))
     assert max(batch.nbytes for batch in batches) <= BATCH_BYTES
+
+
+def test_a_functions_wide_rows_arrive_once_each_though_spooled_in_pieces(lite):
+    def rows():
+        yield from ({"id": n, "body": f"{n:08}" * 125_000} for n in range(12))
+        yield pa.table({"id": range(12, 22), "body": [f"{n:08}" * 125_000 for n in range(12, 22)]})
+        yield {"id": 22, "late": True}
+
+    assert sync(rows, lite, mode="append").inserted == 23
+    assert lite.rows("SELECT id, CAST(substr(body, -8) AS int) FROM rows ORDER BY id") == [
+        *((n, n) for n in range(22)),
+        (22, None),
+    ]

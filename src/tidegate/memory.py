@@ -23,13 +23,12 @@ MB = 10**6
 Role = Literal["write", "read", "scratch"]
 
 _USUAL: dict[Role, int] = {"write": 160 * MB, "read": 64 * MB, "scratch": 64 * MB}  # with no limit stated
-_LEAST_PART = 0.3  # of those
-_OVERHEAD = 1.25  # what a database takes for each byte that it counts
+_LEAST_PART = 0.265  # of those
+_OVERHEAD = 1.4  # what a database takes for each byte that it counts
 _INTERPRETER = 50 * MB  # a process that holds more at the start is an application's, and the rest is its own affair
 _CODE = 100 * MB  # the interpreter, Arrow and a driver
 _EMBEDDED_CODE = 60 * MB
 _JOB = 30 * MB  # the batches between one reader and one writer
-_GIANT = 24 * MB
 _M_MMAP_THRESHOLD = -3
 _COPIES = 5  # of a row, from the driver that reads it to the one that writes it
 
@@ -140,19 +139,13 @@ def check() -> None:
         raise exceeded("This table", watch.budget.limit + excess)
 
 
-class Arrival:
-    """A row that a driver gathers out of sight. How much of it has come shows only in the process's growth."""
+def touched() -> int:
+    """Rises with the new memory that this thread fills, and so shows a row that a driver gathers out of sight."""
+    if not _watches or sys.platform != "linux":
+        return 0
+    import resource
 
-    def __init__(self) -> None:
-        self._waits = self._before = 0
-
-    def wait(self) -> None:
-        """Called each time that more has come, and yet no whole row."""
-        self._waits += 1
-        if self._waits == 8 and _watches:
-            self._before = _measure("VmRSS")
-        elif self._before and (gathered := _measure("VmRSS") - self._before) > _GIANT:
-            admit(gathered)
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt * resource.getpagesize()
 
 
 def admit(row_bytes: int) -> None:

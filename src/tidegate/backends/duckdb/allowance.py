@@ -11,7 +11,7 @@ from tidegate.errors import LoadError
 from tidegate.scratch import Folder
 
 _PER_THREAD = 32 * memory.MB  # each holds part of a row group, which cannot spill
-_MOST_GROWTH = 64
+_MOST = 10_000 * memory.MB
 _guard = threading.Lock()
 _open: dict[object, Allowance] = {}
 
@@ -19,7 +19,7 @@ _open: dict[object, Allowance] = {}
 class Allowance:
     def __init__(self, key: object, role: memory.Role, is_writable_file: bool) -> None:
         self._key, self._users = key, 0
-        self._share, self._growth = memory.share(role), 1
+        self._share = self._floor = memory.share(role)
         self._is_strict = memory.limit() is not None
         self._threads = max(1, min(_cores(), self._share // _PER_THREAD))
         self.is_writable_file = is_writable_file  # which spills into a folder beside it
@@ -30,7 +30,7 @@ class Allowance:
 
     @property
     def size(self) -> int:
-        return self._share * self._growth + (0 if self._is_strict else sum(list(self.reserved.values())))
+        return self._share if self._is_strict else max(self._floor, self._share + sum(list(self.reserved.values())))
 
     @property
     def settings(self) -> str:
@@ -41,8 +41,10 @@ class Allowance:
         if self._is_strict:
             self._threads, before = 1, self._threads
             return before > 1
-        self._growth *= 2
-        return self._growth <= _MOST_GROWTH
+        if self.size >= _MOST:
+            return False
+        self._floor = self.size * 2
+        return True
 
     def leave(self) -> None:
         with _guard:

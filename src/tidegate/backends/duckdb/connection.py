@@ -16,7 +16,7 @@ from tidegate.backends import Access
 from tidegate.backends.connections import committing
 from tidegate.backends.duckdb import allowance, wide
 from tidegate.backends.duckdb.opening import open_file
-from tidegate.changes import Batches
+from tidegate.changes import BATCH_BYTES, Batches
 from tidegate.errors import BusyError, Error, LoadError, Remedied, Transient
 from tidegate.source import Row
 from tidegate.streams import evened
@@ -39,6 +39,7 @@ class Connection:
         self._allowance: allowance.Allowance | None = None
         self._at_end: ExitStack | None = None  # of the open transaction
         self._wrote_wide = False
+        self._attached_width = 1  # bytes in a row of the widest Arrow stream
         self._undoing: list[str] = []
         self.changes = 0  # statements in the open transaction that may have written
         self._start(access)
@@ -159,6 +160,7 @@ class Connection:
 
     def commit_so_far(self) -> None:
         """Only for what no reader looks at, and what `if_rolled_back` undoes."""
+        self._expect_wide_rows()
         self.execute("COMMIT")
         self._close_row_group()
         self.execute("BEGIN")
@@ -190,7 +192,7 @@ class Connection:
         tables: Iterable[str] = ()
         with suppress(duckdb.Error), self._driver.cursor() as beside:  # or its error would end the transaction
             tables = beside.get_table_names(sql)
-        rows = wide.rows_a_batch(self.query, tables)
+        rows = min(wide.rows_a_batch(self.query, tables), max(BATCH_BYTES // self._attached_width, 1))
         with self.translating():
             yield from evened(self._driver.sql(sql).to_arrow_reader(rows))
 
@@ -208,8 +210,9 @@ class Connection:
             finally:
                 self._driver.unregister("incoming")
 
-    def attach(self, name: str, rows: object) -> None:
+    def attach(self, name: str, rows: object, row_bytes: int = 0) -> None:
         """Let queries read an object that gives a new Arrow stream each time it is asked."""
+        self._attached_width = max(self._attached_width, row_bytes)
         with self.translating():
             self._driver.register(name, rows)
 

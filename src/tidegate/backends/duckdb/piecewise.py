@@ -11,14 +11,11 @@ from zlib import crc32
 from tidegate.backends.duckdb import wide
 from tidegate.backends.duckdb.session import DuckDBSession
 from tidegate.dialect import quote
-from tidegate.memory import MB
 from tidegate.schema import OWN_PREFIX, Column, TableName
 from tidegate.target import Index
 
 if TYPE_CHECKING:
     import pyarrow as pa
-
-_PIECE_BYTES = 8 * MB
 
 
 class PiecewiseSession(DuckDBSession):
@@ -60,5 +57,5 @@ def _piece(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     for batch in batches:
         size += batch.nbytes if wide.is_wide(batch) else 0
         yield batch
-        if size >= _PIECE_BYTES:
+        if size >= wide.PIECE_BYTES:
             return

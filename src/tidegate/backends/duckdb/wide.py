@@ -24,6 +24,7 @@ _WIDE_ROW = 24_000  # bytes
 KEEP_APART = "SET max_vacuum_tasks = 0"
 
 _MARK = f"{OWN_PREFIX}wide_rows"  # a sequence, which no list of tables shows
+PIECE_BYTES = 8 * MB  # of wide rows, in one commit
 _WORTH_MARKING = 32 * MB
 _MOST_EXAMINED = 2_000_000  # rows of a table; the look takes time in proportion
 _MOST_BATCHES = 50_000  # so that a few wide rows do not slow the read of many others
@@ -31,7 +32,7 @@ _MOST_BATCHES = 50_000  # so that a few wide rows do not slow the read of many o
 Query = Callable[[str], list[Row]]
 
 
-def is_wide(batch: pa.RecordBatch) -> bool:
+def is_wide(batch: pa.RecordBatch | pa.Table) -> bool:
     return bool(batch.nbytes > len(batch) * _WIDE_ROW)
 
 

@@ -55,6 +55,12 @@ class Stream:
     def rows(self) -> int:
         return sum(lot.stop - lot.start for lot in self.lots)
 
+    @property
+    def row_bytes(self) -> int:
+        """On average, with all of the files' columns."""
+        files = [lot.spooled for lot in self.lots]
+        return sum(size for one in files for _, _, size in one.pieces) // max(sum(one.rows for one in files), 1)
+
     def arrow_type(self, column: Column) -> pa.DataType:
         type = column.type
         if any(column.name in lot.spooled.declared for lot in self.lots):

@@ -50,7 +50,7 @@ class Session(DuckDBSession):
     def view(self, stream: Stream) -> str:
         """Its columns, and `PLACE`."""
         name = f"{OWN_PREFIX}{id(stream)}_{self.query('SELECT count(*) FROM duckdb_views()')[0][0]}"
-        self._connection.attach(f"{name}_stream", stream)
+        self._connection.attach(f"{name}_stream", stream, stream.row_bytes)
         values = [
             f"CAST(c{at} AS {one.native})" if stream.is_typed(one) else self.dialect.parse(f"c{at}", one, at)
             for at, one in enumerate(stream.columns)

@@ -42,8 +42,9 @@ class Function(DuckDB):
             known = {column.name: column.type for column in (last.inputs or last.columns)} if last else {}
             for name in options.cursor if asked.since is not None else ():  # even if the target does not keep it
                 known.setdefault(name, encoded(name, asked.since)[0])
+            self._fetched.pop(table, None)  # a spool that fails may have committed a part
             with self.transaction() as session:
-                spool(session, table, self._items(asked.since), known, options)
+                spool(session, table, self._items(asked.since), known, options, self.connection.commit_so_far)
             self._fetched[table] = asked
         return asked
 

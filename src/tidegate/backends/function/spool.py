@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from datetime import date, datetime, time
 from decimal import Decimal
+from itertools import pairwise
 from typing import Any
 from uuid import UUID
 
 import pyarrow as pa
 
+from tidegate.backends.duckdb import wide
 from tidegate.backends.duckdb.session import DuckDBSession
 from tidegate.changes import BATCH_BYTES
 from tidegate.dialect import quote
@@ -32,9 +34,10 @@ def spool(
     items: Iterator[Any],
     known: Mapping[str, Type | None],
     options: TableOptions,
+    end_piece: Callable[[], None],
 ) -> None:
     """`known` has the types of earlier runs, so that a column keeps its type, and stays when no row has it."""
-    sink = _Sink(session, known, options)
+    sink = _Sink(session, known, options, end_piece)
     for item in items:
         if isinstance(item, pa.Table | pa.RecordBatch):
             sink.add_arrow(pa.table(item))
@@ -98,8 +101,15 @@ def _joined(one: Type | None, other: Type) -> Type:
 class _Sink:
     """Everything is kept as text until the last row has had its say in the types."""
 
-    def __init__(self, session: DuckDBSession, known: Mapping[str, Type | None], options: TableOptions) -> None:
-        self._session, self._options = session, options
+    def __init__(
+        self,
+        session: DuckDBSession,
+        known: Mapping[str, Type | None],
+        options: TableOptions,
+        end_piece: Callable[[], None],
+    ) -> None:
+        self._session, self._options, self._end_piece = session, options, end_piece
+        self._starts, self._count, self._wide_bytes = [0], 0, 0  # wide rows are committed in pieces
         self._types = dict(known)
         self._slots: dict[str, str] = {}
         self._rows: list[dict[str, str]] = []
@@ -149,6 +159,15 @@ class _Sink:
     def _insert(self, texts: pa.Table, names: list[str]) -> None:
         columns = [Column(self._slot(name), TEXT, "VARCHAR") for name in names]
         self._session.write("_tidegate_texts", columns, iter(texts.to_batches()))
+        self._added(texts)
+
+    def _added(self, rows: pa.Table) -> None:
+        self._count += len(rows)
+        self._wide_bytes += rows.nbytes if wide.is_wide(rows) else 0
+        if self._wide_bytes >= wide.PIECE_BYTES:
+            self._end_piece()
+            self._starts.append(self._count)
+            self._wide_bytes = 0
 
     def _with_stamps(self, table: pa.Table) -> pa.Table:
         for at, field in enumerate(table.schema):
@@ -173,6 +192,7 @@ class _Sink:
         slots = ", ".join(map(self._slot, table.column_names))
         outputs = ", ".join(session.dialect.render(f"t.{quote(column.name)}", column) for column in columns)
         session.execute(f"INSERT INTO _tidegate_texts ({slots}) SELECT {outputs} FROM arrived AS t")
+        self._added(table)
 
     def finish(self, table: TableName) -> None:
         self._flush()
@@ -191,9 +211,15 @@ class _Sink:
                 outputs.append(f"{dialect.parse(self._slot(name), column, number)} AS {quote(name)}")
         if not outputs:
             raise LoadError("The source has yielded no value yet, so there is no table to create.", "no_rows_yet")
-        session.execute(
-            f"CREATE OR REPLACE TABLE {dialect.table(table)} AS SELECT {', '.join(outputs)} FROM _tidegate_texts"
-        )
+        typed = f"SELECT {', '.join(outputs)} FROM _tidegate_texts AS t"
+        if self._starts[1:]:
+            self._end_piece()  # a row gets its lasting number when it is committed
+        # The outer pieces are open, so each row is in exactly one, however DuckDB numbers them.
+        below = [f"t.rowid < {start}" for start in self._starts[1:]] + ["true"]
+        session.execute(f"CREATE OR REPLACE TABLE {dialect.table(table)} AS {typed} WHERE {below[0]}")
+        for before, within in pairwise(below):
+            self._end_piece()
+            session.execute(f"INSERT INTO {dialect.table(table)} {typed} WHERE {within} AND NOT {before}")
         session.execute("DROP TABLE _tidegate_texts")
 
     def _fits(self, slot: str, type: Type) -> bool:

@@ -70,13 +70,13 @@ def read(connection: Connection, sql: str, lead: bytes = b"") -> Generator[Chunk
     take, size, streaming = channel.get_copy_data, 0, False
     try:
         while size >= 0:
-            data, rows, arrival = bytearray(lead), 0, memory.Arrival()
+            data, rows, at_last_row = bytearray(lead), 0, memory.touched()
             with connection.waiting():
                 while len(data) < BATCH_BYTES:
                     channel.consume_input()
+                    memory.admit(memory.touched() - at_last_row)  # before libpq copies it
                     before = rows
                     size, row = take(1)
-                    memory.admit(size)
                     while size > 0:
                         data += row
                         rows += 1
@@ -85,9 +85,8 @@ def read(connection: Connection, sql: str, lead: bytes = b"") -> Generator[Chunk
                         results(connection)
                         break
                     if rows > before:
-                        arrival = memory.Arrival()
+                        at_last_row = memory.touched()
                     else:
-                        arrival.wait()
                         if streaming:
                             time.sleep(0.002)  # waking for every 8 kB that the server sends slows both ends
                         _wait(connection)
