@@ -89,6 +89,11 @@ def apply(
     return landing, counts + Counts(deleted=deleted)
 
 
+def reads_beyond_rows(job: Job, changes: Changes) -> bool:
+    """Whether `apply` needs the snapshot even if the rows are ready."""
+    return bool(changes.events or changes.touched) or not (changes.finds_deletes or job.deletes == "ignore")
+
+
 def _stage(target: Transaction, job: Job, rows: Rows | Ready, advance: transfer.Advance) -> tuple[str, int]:
     if isinstance(rows, Ready):
         return target.relation(rows.table), rows.rows
@@ -98,27 +103,25 @@ def _stage(target: Transaction, job: Job, rows: Rows | Ready, advance: transfer.
 def _fill(target: Transaction, job: Job, rows: Rows | Ready, advance: transfer.Advance) -> tuple[Landing, Counts]:
     """With nothing to compare with, rows go straight into the table, unless it has columns to compute."""
     is_plain = not job.layout.is_stamped and job.flow.mode != "scd2"
-    moves = isinstance(rows, Ready) and is_plain and job.existing is None and target.can_rename
-    table, cleared = (
-        (take_over(target, job, rows.table, rows.index), 0) if isinstance(rows, Ready) and moves else renew(target, job)
-    )
-    landing = Landing(target, table, job)
+    ready = rows if isinstance(rows, Ready) else None
+    renamed = ready if is_plain and job.existing is None and target.can_rename else None
+    table, cleared = (take_over(target, job, renamed.table, renamed.index), 0) if renamed else renew(target, job)
+    landing, stage = Landing(target, table, job), None
     failpoints.reach("altered")
-    if moves or (is_plain and isinstance(rows, Rows)):
-        count = (
-            rows.rows if isinstance(rows, Ready) else transfer.send(rows, job.layout, target, landing.relation, advance)
-        )
-        failpoints.reach("staged")
-        inserted = mode_for(landing).settle(count)
+    if renamed:
+        count = renamed.rows
+    elif is_plain and isinstance(rows, Rows):
+        count = transfer.send(rows, job.layout, target, landing.relation, advance)
     else:
         stage, count = _stage(target, job, rows, advance)
-        failpoints.reach("staged")
-        inserted = mode_for(landing).fill(stage)
-    read = rows.read if isinstance(rows, Ready) else count
+    failpoints.reach("staged")
+    inserted = mode_for(landing).fill(stage) if stage else mode_for(landing).settle(count)
     target.create_index(landing.table, job.flow.index)
     failpoints.reach("applied")
     _guard_deletes(job, max(cleared - inserted, 0), cleared)
-    return landing, Counts(read, inserted, deleted=0 if job.flow.mode == "replace" else cleared)
+    return landing, Counts(
+        ready.read if ready else count, inserted, deleted=0 if job.flow.mode == "replace" else cleared
+    )
 
 
 def _touched(landing: Landing, touched: Callable[[Sequence[Column]], Rows]) -> Filter:

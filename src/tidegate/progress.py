@@ -14,5 +14,8 @@ class Progress:
         """Gives a function to call with each batch's number of rows. `size` costs a query, so it is optional."""
         yield lambda rows: None
 
+    def expect(self, tables: int) -> None:
+        """Called before a round's tables are read, with how many they are."""
+
     def round(self, result: Result[TableLoad]) -> None:
         """Called after each round of a sync that follows."""

@@ -111,4 +111,10 @@ def _fetch_mysql(database, query):
         return [MYSQL_TYPES.get(column[1]) for column in cursor.description], cursor.fetchall()
 
 
-FETCHERS = {"mysql": _fetch_mysql, "postgres": _fetch_postgres, "duckdb": _fetch_duckdb, "sqlite": _fetch_sqlite}
+FETCHERS = {
+    "mysql": _fetch_mysql,
+    "postgres": _fetch_postgres,
+    "duckdb": _fetch_duckdb,
+    "sqlite": _fetch_sqlite,
+    "delta": _fetch_duckdb,
+}

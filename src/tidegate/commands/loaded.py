@@ -18,6 +18,7 @@ from tidegate.options import TableOptions
 from tidegate.pipeline import Pipeline
 from tidegate.pipeline.variables import expand
 from tidegate.ranged import by_table
+from tidegate.ranged.gate import Bulk
 from tidegate.runner import Runner
 from tidegate.schema import TableName
 from tidegate.selection import Pattern, no_match
@@ -125,7 +126,7 @@ def with_finder(
 ) -> Request:
     """`request` as a load that finds its changes another way than by its tracker."""
     return replace(
-        request, task=lambda flow, into: replace(request.task(flow, into), command=command, find=find, bulk=bulk)
+        request, task=lambda flow, into: replace(request.task(flow, into), command=command, find=find, bulk=Bulk(bulk))
     )
 
 

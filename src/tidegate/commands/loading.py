@@ -76,7 +76,9 @@ def load_group(
                 flow = fresh.pop(0) if fresh else request.resolve(link.source())
             task = replace(request.task(flow, request.into), needs=needs[request.into])
             # A repair has compared the rows in its snapshot, so it must read them there.
-            tasks.append(task if task.command == "repair" else replace(task, run=runner.options))
+            tasks.append(
+                task if task.command == "repair" else replace(task, bulk=replace(task.bulk, run=runner.options))
+            )
         return _load_in_ranges_if_large(runner, link, tasks, runner.paced(progress))
 
     while True:
@@ -117,7 +119,8 @@ def _load_in_ranges_if_large(
         place = [task.into for task in tasks].index(job.into)
         task = tasks[place]
         with engine.blaming(job.into):
-            tasks[place] = replace(task, filled=Filling(runner, job, task.bulk, schema, task.needs).run(link, progress))
+            filled = Filling(runner, job, task.bulk.rows, schema, task.needs).run(link, progress)
+        tasks[place] = replace(task, bulk=replace(task.bulk, filled=filled))
 
 
 def _learn(needs: dict[str, Need], misfit: Misfit) -> bool:

@@ -76,6 +76,7 @@ def _round(runner: Runner, progress: Progress, found: list[Found]) -> list[Outco
     outcomes = {id(one): _not_loaded(runner, one.request, one.flow) for one in found if isinstance(one.flow, Error)}
     outcomes |= _pass_over_idle(runner, found)
     if ready := [one for one in found if id(one) not in outcomes]:
+        progress.expect(len(ready))
         groups = [ready] if runner.options.atomic else [[one] for one in ready]
         jobs = min(runner.options.jobs, runner.attempt(runner.link, runner.link.target).writers)
         for group, results in zip(groups, runner.each(groups, partial(_load, runner, progress), jobs), strict=True):

@@ -1,6 +1,6 @@
 """A read too large for one transaction fills a durable stage first, key range by key range.
 
-    the engine finds the read large, and postpones it
+    the engine's `gate` finds the read large, and postpones it
       → `filling` marks the source, and has a `crew` `carry` each range into the `depot`, in a transaction of its own
       → the engine runs again: `publishing` catches the stage up to its snapshot, and the mode takes the rows from it
 
@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from zlib import crc32
 
 from tidegate.schema import OWN_PREFIX, TableName
-from tidegate.state import State
+from tidegate.state import State, StateStore
 
 if TYPE_CHECKING:
     from tidegate.job import Job
@@ -39,6 +39,14 @@ def stage_name(into: TableName) -> TableName:
 
 def is_stage(name: TableName) -> bool:
     return name.name.startswith(_PREFIX)
+
+
+def own_states(store: StateStore, into: TableName) -> tuple[list[State], State | None]:
+    """The table's, one for each pipeline, and its stage's."""
+    states = store.read(into, stage_name(into))
+    return [one for one in states if not is_stage(one.table)], next(
+        (one for one in states if is_stage(one.table)), None
+    )
 
 
 def by_table(states: Sequence[State]) -> list[State]:

@@ -96,12 +96,13 @@ def tuples(batch: pa.RecordBatch, columns: Sequence[Column], usual: int, most: i
     rows = _joined("(", pc.binary_join_element_wise(*literals, ","), "),")
     ends = memoryview(rows.buffers()[1]).cast("i")
 
-    def pieces(start: int, stop: int) -> Iterator[bytes]:
+    spans = [(0, len(rows))] if len(rows) else []
+    while spans:
+        start, stop = spans.pop()
         if ends[stop] - ends[start] <= (usual if stop - start > 1 else most):
             yield rows.buffers()[2][ends[start] : ends[stop] - 1].to_pybytes()
         elif stop - start > 1:
-            yield from pieces(start, (start + stop) // 2)
-            yield from pieces((start + stop) // 2, stop)
+            spans += [((start + stop) // 2, stop), (start, (start + stop) // 2)]
         else:
             size, name = max((one[start].as_buffer().size, at.name) for one, at in zip(literals, columns, strict=True))
             raise LoadError(
@@ -109,5 +110,3 @@ def tuples(batch: pa.RecordBatch, columns: Sequence[Column], usual: int, most: i
                 " the target's max_allowed_packet. Raise that setting on the server.",
                 "value_too_large",
             )
-
-    return pieces(0, len(rows)) if len(rows) else iter(())

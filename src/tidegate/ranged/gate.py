@@ -1,0 +1,81 @@
+"""Where the engine meets a load in ranges: it is turned back to fill a stage, and later takes the rows from it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+from tidegate.applying import Ready
+from tidegate.changes import Changes
+from tidegate.filters import EVERYTHING, Filter
+from tidegate.job import Job
+from tidegate.options import RunOptions
+from tidegate.ranged import Postponed
+from tidegate.receipts import Receipt
+from tidegate.results import Notice
+from tidegate.source import Snapshot, Source
+from tidegate.state import State, StateWriter
+from tidegate.target import Target, Transaction
+from tidegate.trackers import Read
+from tidegate.transfer import Advance
+
+if TYPE_CHECKING:
+    from tidegate.ranged.publishing import Filled
+
+
+@dataclass(frozen=True)
+class Bulk:
+    """The rows that a task may read too many of: all for a sync, and its range for a backfill."""
+
+    rows: Filter = EVERYTHING
+    run: RunOptions | None = None  # says how many are too many; without it, none are
+    filled: Filled | None = None  # the stage that has them by now
+
+
+class Gate:
+    """Made under the table's lock, before the snapshot opens. `stage` is this run's, or an unfinished one's."""
+
+    def __init__(
+        self, bulk: Bulk, job: Job, stage: State | None, source: Source, target: Target, transaction: Transaction
+    ) -> None:
+        self._bulk, self._job, self._stage, self._source, self._target = bulk, job, stage, source, target
+        self._catch_up = bulk.filled.mark(source, target, transaction, job, stage) if bulk.filled else None
+
+    def _is_bulk(self, changes: Changes) -> bool:
+        return changes.rows == EVERYTHING or self._bulk.rows != EVERYTHING
+
+    def read(self, snapshot: Snapshot, read: Read) -> Changes:
+        """Raises `Postponed` if they must be staged first."""
+        bulk, job = self._bulk, self._job
+        # Where it is known beforehand, the tracker is spared work that may take a scan of the table.
+        is_known = bulk.rows != EVERYTHING or (job.restart and job.restart_is_asked)
+        changes = None if is_known else read(snapshot)
+        warnings: tuple[Notice, ...] = ()
+        if bulk.run and not bulk.filled and (changes is None or self._is_bulk(changes)):
+            from tidegate.ranged import splitting
+
+            if (self._stage and self._stage.position) or splitting.is_large(snapshot, job, bulk.rows, bulk.run):
+                if not (unsplit := splitting.unsplit(job, bulk.rows)):
+                    raise Postponed(job)
+                warnings = (unsplit,)
+        changes = changes or read(snapshot)
+        return replace(changes, warnings=(*changes.warnings, *warnings))
+
+    def staged(self, snapshot: Snapshot, changes: Changes, advance: Advance) -> Ready | None:
+        return self._catch_up(snapshot, changes, advance) if self._catch_up and self._is_bulk(changes) else None
+
+    def close(
+        self, store: StateWriter, schema: str, changes: Changes, command: str
+    ) -> tuple[list[Notice], list[Receipt]]:
+        """A stage that is used up or outdated is given up with this commit, and dropped after it."""
+        stage, job, is_used = self._stage, self._job, self._bulk.filled is not None
+        if stage is None or not (is_used or command == "sync"):
+            return [], []
+        from tidegate.ranged import publishing
+
+        if not is_used and (notice := publishing.unfinished(stage, job, changes)):
+            return [notice], []
+        store.move(stage, {}, None)
+        freeing = partial(publishing.release, self._source, job.flow.reader)
+        return [], [partial(publishing.discard, self._target, schema, job.into, freeing)]
