@@ -6,12 +6,10 @@ always safe, and any doubt leaves the table to the engine.
 
 from __future__ import annotations
 
-import json
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from datetime import datetime
 
 from tidegate.dialect import listed
 from tidegate.errors import BusyError, Error
@@ -20,9 +18,10 @@ from tidegate.flow import Flow
 from tidegate.job import Job, begin
 from tidegate.ranged import stage_name
 from tidegate.results import TableLoad
+from tidegate.runs import IdleWriter
 from tidegate.schema import Table, TableName
 from tidegate.source import Snapshot, Source
-from tidegate.state import FORMAT, RUNS_KEPT, State, StateWriter
+from tidegate.state import State, StateWriter
 from tidegate.target import Target, Transaction
 from tidegate.trackers import checksum
 
@@ -49,7 +48,7 @@ def pass_over(
     """Record a successful run for those of the target tables that have nothing to load."""
     started = time.monotonic()
     with target.transaction() as transaction:
-        store = _Writer(transaction, schema)
+        store = IdleWriter(transaction, schema)
         jobs = _settled_jobs(flows, source, transaction, store)
         jobs = _unchanged(jobs, source, transaction) if jobs else []
         loads = {
@@ -149,45 +148,3 @@ def _ask(database: Snapshot, questions: Sequence[Question]) -> list[tuple[int, i
     )
     found = database.query(" UNION ALL ".join(selects)) if questions else []
     return [(count, int(value)) for _, count, value in sorted(found)]
-
-
-class _Writer(StateWriter):
-    def save_unchanged(self, runs: Sequence[tuple[State, TableLoad]], read_at: datetime) -> None:
-        """What `save` does for each, but for the position. The tables are locked, so no fence is needed."""
-        session, literal = self._session, self._literal
-        by_place: dict[tuple[str, str], list[str]] = {}
-        for state, _ in runs:
-            by_place.setdefault((state.pipeline, state.table.schema), []).append(literal(state.table.name))
-        whose = " OR ".join(
-            f"({self._equal({'pipeline': pipeline, 'table_schema': schema})} AND table_name IN ({', '.join(names)}))"
-            for (pipeline, schema), names in by_place.items()
-        )
-        assignments = self._equal(self._succeeded() | {"format_version": FORMAT}, ", ")
-        by_time: dict[str | None, list[str]] = {}
-        for state, _ in runs:
-            by_time.setdefault(state.details and state.details.read_at, []).append(f"({self._equal(state.whose)})")
-        field = '"read_at": {}'.format
-        cases = (f"WHEN {' OR '.join(rows)} THEN {literal(field(json.dumps(old)))}" for old, rows in by_time.items())
-        old = f"CASE {' '.join(cases)} END" if len(by_time) > 1 else literal(field(json.dumps(next(iter(by_time)))))
-        details = f"replace(details, {old}, {literal(field(json.dumps(read_at.isoformat())))})"
-        session.execute(
-            f"UPDATE {self._state} SET {assignments}, details = {details}, version = version + 1, runs = runs + 1"
-            f" WHERE {whose}"
-        )
-
-        self._restore_runs()
-        loads = f"run > 0 AND ({whose})"
-        found = session.query(
-            f"SELECT pipeline, table_schema, table_name, max(run) FROM {self._runs} WHERE {loads} GROUP BY 1, 2, 3"
-        )
-        last = {tuple(row[:3]): row[3] for row in found}
-        rows = [self._run(state, load, "sync", last.get(tuple(state.whose.values()), 0) + 1) for state, load in runs]
-        values = ", ".join(f"({', '.join(map(literal, row.values()))})" for row in rows)
-        session.execute(f"INSERT INTO {self._runs} ({listed(rows[0])}) VALUES {values}")
-        old_runs = [
-            f"({self._equal(state.whose)} AND run <= {row['run'] - RUNS_KEPT})"
-            for (state, _), row in zip(runs, rows, strict=True)
-            if row["run"] > RUNS_KEPT
-        ]
-        if old_runs:
-            session.execute(f"DELETE FROM {self._runs} WHERE run > 0 AND ({' OR '.join(old_runs)})")

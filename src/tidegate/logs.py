@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,8 @@ from dataclasses import dataclass
 from tidegate.changes import Batches, Events, Position
 from tidegate.filters import NOTHING, Filter
 from tidegate.flow import Flow
-from tidegate.schema import Column, Table
+from tidegate.readers import Feed
+from tidegate.schema import Column, Table, TableName
 from tidegate.source import Ability, Snapshot
 
 
@@ -40,6 +42,29 @@ def named_in(expressions: Iterable[str], table: Table) -> set[str]:
 
     is_whole = is_named(table.name.name, unless=r'(?!["`]?\.[^*])')
     return {name for name in table.names if is_whole or is_named(name)}
+
+
+class Tail(Feed):
+    """A log that is open for the tables of a run."""
+
+    def __init__(self) -> None:
+        self.taken: dict[TableName, int] = {}  # how far each table's loads have read
+
+    def wait(self, seconds: float, tables: set[TableName]) -> set[TableName]:
+        # Nothing is put aside for a table that fails or is gone: the log keeps it, should the table come back.
+        self.taken = {name: place for name, place in self.taken.items() if name in tables}
+        if not self.taken:
+            self.pause()
+            time.sleep(seconds)
+            return set()
+        news = self._await_news(seconds)
+        if news is None:  # their loads will connect again, or report what is wrong
+            news, self.taken = set(self.taken), {}
+        return news
+
+    @abstractmethod
+    def _await_news(self, seconds: float) -> set[TableName] | None:
+        """The tables that the log has more of than was `taken`. None if it cannot be read."""
 
 
 class Log(Ability, ABC):

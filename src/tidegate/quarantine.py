@@ -8,29 +8,31 @@ from typing import TYPE_CHECKING
 from tidegate.changes import BATCH_BYTES, Reject
 from tidegate.dialect import listed, quote
 from tidegate.job import Job
-from tidegate.schema import INSTANT, OWN_PREFIX, TEXT, Kind, TableName, Type
+from tidegate.schema import INSTANT, TEXT, Kind, TableName, Type
+from tidegate.state import QUARANTINE
 from tidegate.target import Index, Transaction
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-NAME = f"{OWN_PREFIX}quarantine"
 _WHOSE = ("pipeline", "table_schema", "table_name")
 # `content` is for people. Where the bytes are no clean UTF-8 it has escapes, and `raw` has the bytes themselves.
 _KEPT = {"origin": TEXT, "reason": TEXT, "message_key": TEXT, "content": TEXT, "raw": Type(Kind.BINARY)}
 
 
 def create(target: Transaction, schema: str) -> None:
-    if target.describe(TableName(schema, NAME)) is None:
+    if target.describe(TableName(schema, QUARANTINE)) is None:
         types = dict.fromkeys(_WHOSE, TEXT) | _KEPT | {"quarantined_at": INSTANT}
-        target.create_table(TableName(schema, NAME), [target.dialect.column(*one) for one in types.items()], Index())
+        target.create_table(
+            TableName(schema, QUARANTINE), [target.dialect.column(*one) for one in types.items()], Index()
+        )
 
 
 def keep(target: Transaction, schema: str, job: Job, rejects: Iterable[Reject]) -> int:
     """Says how many. One that is read again, as by a full refresh, takes the place of its old entry."""
     dialect, sizes = target.dialect, list[int]()
     columns = [dialect.column(*one) for one in _KEPT.items()]
-    table = target.relation(target.existing(TableName(schema, NAME)))
+    table = target.relation(target.existing(TableName(schema, QUARANTINE)))
     stage = target.temporary(f"({target.definitions(columns)})")
     target.write(stage, columns, _batches(rejects, sizes))
     whose = dict(

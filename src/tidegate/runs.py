@@ -1,4 +1,4 @@
-"""Reading `_tidegate_runs`, and adding the outcome of `verify` to it.
+"""Reading `_tidegate_runs`, and adding the outcome of `verify`, or of many idle runs, to it.
 
 Loads are numbered up from 1 under the table's lock. Comparisons are numbered down from -1, so they need no lock:
 taking it, or the number that a running load is about to take, would make that load fail.
@@ -8,13 +8,15 @@ from __future__ import annotations
 
 import heapq
 import json
+from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from typing import Any
 
-from tidegate.results import Notice, Run, SchemaChange, TableVerification
-from tidegate.state import State, StateStore, StateWriter
+from tidegate.dialect import listed
+from tidegate.results import Notice, Run, SchemaChange, TableLoad, TableVerification
+from tidegate.state import FORMAT, RUNS_KEPT, State, StateStore, StateWriter
 
 VERIFIES_KEPT = 100  # of each table
 
@@ -101,3 +103,46 @@ def _run(command: str, started: str, milliseconds: int | None, status: str, *res
 
 def _notices(stored: dict[str, Any], name: str) -> list[Notice]:
     return [Notice(**one) for one in stored.get(name, ())]
+
+
+class IdleWriter(StateWriter):
+    def save_unchanged(self, runs: Sequence[tuple[State, TableLoad]], read_at: datetime) -> None:
+        """What `save` does for each, in four statements. Positions stay, and the tables' locks stand for the fence."""
+        by_time: dict[str | None, list[State]] = {}
+        for state, _ in runs:
+            by_time.setdefault(state.details.read_at if state.details else None, []).append(state)
+        cases = " ".join(f"WHEN {self._among(some)} THEN {self._read_at(time)}" for time, some in by_time.items())
+        whose = self._among([state for state, _ in runs])
+        self._session.execute(
+            f"UPDATE {self._state} SET {self._equal(self._succeeded() | {'format_version': FORMAT}, ', ')},"
+            f" details = replace(details, CASE {cases} END, {self._read_at(read_at.isoformat())}),"
+            f" version = version + 1, runs = runs + 1 WHERE {whose}"
+        )
+
+        self._restore_runs()
+        found = self._session.query(
+            f"SELECT pipeline, table_schema, table_name, max(run) FROM {self._runs} WHERE run > 0 AND ({whose})"
+            " GROUP BY 1, 2, 3"
+        )
+        last = {tuple(row[:3]): row[3] for row in found}
+        rows = [self._run(state, load, "sync", last.get(tuple(state.whose.values()), 0) + 1) for state, load in runs]
+        values = ", ".join(f"({', '.join(map(self._literal, row.values()))})" for row in rows)
+        self._session.execute(f"INSERT INTO {self._runs} ({listed(rows[0])}) VALUES {values}")
+        by_number: dict[int, list[State]] = {}
+        for (state, _), row in zip(runs, rows, strict=True):
+            by_number.setdefault(row["run"] - RUNS_KEPT, []).append(state)
+        if old := [f"(({self._among(some)}) AND run <= {number})" for number, some in by_number.items() if number > 0]:
+            self._session.execute(f"DELETE FROM {self._runs} WHERE run > 0 AND ({' OR '.join(old)})")
+
+    def _read_at(self, time: str | None) -> str:
+        """That field, as it stands in the details."""
+        return self._literal(json.dumps({"read_at": time})[1:-1])
+
+    def _among(self, states: Sequence[State]) -> str:
+        names: dict[tuple[str, str], list[str]] = {}
+        for state in states:
+            names.setdefault((state.pipeline, state.table.schema), []).append(self._literal(state.table.name))
+        return " OR ".join(
+            f"({self._equal({'pipeline': pipeline, 'table_schema': schema})} AND table_name IN ({', '.join(some)}))"
+            for (pipeline, schema), some in names.items()
+        )

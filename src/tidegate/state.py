@@ -19,6 +19,7 @@ from tidegate.target import Index, Transaction
 
 FORMAT = 2  # 2 added the fields of `Details` that have defaults
 RUNS_KEPT = 1000  # of each table
+QUARANTINE = f"{OWN_PREFIX}quarantine"
 
 _WHOSE = dict.fromkeys(["pipeline", "table_schema", "table_name"], Type(Kind.TEXT, 255))  # sized for an index
 STATE_COLUMNS = _WHOSE | {

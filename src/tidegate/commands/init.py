@@ -5,11 +5,15 @@ from __future__ import annotations
 import json
 import os
 import re
+import shlex
+import textwrap
+from dataclasses import dataclass
 
-from tidegate.backends import Endpoint, endpoint
+from tidegate.backends import Endpoint
+from tidegate.call import Call
 from tidegate.errors import UsageError, without_password
 from tidegate.options import RunOptions
-from tidegate.pipeline import FILE_NAME
+from tidegate.pipeline import FILE_NAME, read_call
 from tidegate.runner import Runner
 from tidegate.schema import TIMESTAMPS, Kind, Table
 from tidegate.selection import patterns, select
@@ -18,28 +22,34 @@ _CHANGE_STAMP = re.compile(r"updat|modif|chang|edit", re.IGNORECASE)
 _VERSION = re.compile(r"row_?version", re.IGNORECASE)
 
 _HEAD = """\
-# A tidegate pipeline. `tidegate plan` shows what it would do, and `tidegate sync` does it.
-# For completion in an editor: tidegate json-schema > tidegate.schema.json, and as this file's first line,
+# `tidegate plan` shows what this pipeline would do, and `tidegate sync` does it.
+# For completion in an editor, run `tidegate json-schema > tidegate.schema.json`
+# and start this file with the line
 #   "# yaml-language-server: $schema=tidegate.schema.json"
-{note}
-source: {source}
+
+{note}source: {source}
 target: {target}
 
 # Options for every table. With none, each is an exact mirror, deletes included.
 # defaults:
 #   schema: bronze
 
-# A cursor makes a run's cost follow the change, but only if every write sets it.
+# A cursor makes a run's cost follow the change, if every write sets it.
 tables:
 """
-_NO_PASSWORD = """
-# Passwords are left out. Set PGPASSWORD, use ~/.pgpass, or name a variable that holds the whole URL.
-"""
+_PASSWORD_IN = {"postgres": "PGPASSWORD or ~/.pgpass", "mysql": "MYSQL_PWD"}
 
 
-def init(source: str, target: str, tables: list[str] | None, path: str | None) -> tuple[str, int]:
-    """The file's path, and how many tables it lists."""
-    path, origin, destination = path or FILE_NAME, endpoint(source), endpoint(target)
+@dataclass(frozen=True)
+class Written:
+    path: str
+    tables: int
+    next_step: str
+
+
+def init(source: str, target: str, tables: list[str] | None, path: str | None) -> Written:
+    pipeline = read_call("sync", Call(source, target, None, {}))  # so that what sync would refuse is refused now
+    path, origin, destination = path or FILE_NAME, pipeline.source, pipeline.target
     if os.path.lexists(path):
         raise UsageError(f"{path} exists already. Move it away, or name another file with -c.", "file_exists")
     with Runner(origin, origin, "read", RunOptions()) as runner:
@@ -51,13 +61,21 @@ def init(source: str, target: str, tables: list[str] | None, path: str | None) -
             described = (Table(name, ()) if origin.is_fetched else look.existing(name) for name in names)
             entries = [_entry(table, database.default_schema) for table in described]
     addresses = {"source": _address(origin, path), "target": _address(destination, path)}
-    has_password = any(str(one) != one.address for one in (origin, destination))
+    warning = _left_out([one for one in (origin, destination) if str(one) != one.address])
+    note = "".join(f"# {line}\n" for line in textwrap.wrap(warning, 78))
     try:
         with open(path, "x", encoding="utf-8") as file:
-            file.write(_HEAD.format(note=_NO_PASSWORD if has_password else "", **addresses) + "".join(entries))
+            file.write(_HEAD.format(note=note, **addresses) + "".join(entries))
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror}.", "no_such_file") from None
-    return path, len(names)
+    command = "tidegate sync" if path == FILE_NAME else f"tidegate sync -c {shlex.quote(path)}"
+    return Written(path, len(names), f"{warning} Review the file, then run: {command}".lstrip())
+
+
+def _left_out(guarded: list[Endpoint]) -> str:
+    ways = dict.fromkeys(_PASSWORD_IN[one.backend] for one in guarded if one.backend in _PASSWORD_IN)
+    advice = ", or ".join([*(f"use {way}" for way in ways), "put the whole URL in a variable and write ${NAME}"])
+    return f"Passwords are left out: {advice}." if guarded else ""
 
 
 def _scalar(text: str) -> str:
@@ -88,7 +106,5 @@ def _entry(table: Table, default_schema: str) -> str:
             "    # deletes: apply",
         ]
     if table.columns and not table.keys:
-        lines.append(
-            "    # It has no key, so whole rows are compared. If some columns identify a row, name them as key."
-        )
+        lines.append("    # No key, so whole rows are compared. Name one if columns identify a row.")
     return "\n".join(lines) + "\n"

@@ -129,6 +129,7 @@ def _script(source: Source, table: Table, options: TableOptions, earlier: Sequen
     key = choose_key(source, table, options, [])
     if options.track == "log":
         return preparer.publish(table, key, earlier)
+    _changelog(source).require_fit(table)
     return _as_one(preparer, table, _changelog(source).set_up(table, key))
 
 

@@ -31,7 +31,7 @@ from tidegate.runner import Link, Runner
 from tidegate.schema import OWN_PREFIX, TableName
 from tidegate.selection import Pattern
 from tidegate.source import Snapshot
-from tidegate.state import StateStore, StateWriter
+from tidegate.state import QUARANTINE, StateStore, StateWriter
 
 _FEWEST_IDLE = 3  # with fewer tables, asking first whether they changed gains little
 
@@ -151,7 +151,10 @@ def _prepare(runner: Runner, requests: Sequence[Request]) -> None:
     schemas = {one.into.schema for one in requests}
     quarantines = any(one.options.on_error == "quarantine" for one in requests)
     with target.snapshot() as look:
-        if StateStore(look, schema).exists() and schemas == {schema} and not quarantines:
+        # A table that is there shows that its schema is.
+        wanted = [next(one.into for one in requests if one.into.schema == name) for name in schemas - {schema}]
+        wanted += [TableName(schema, QUARANTINE)] * quarantines
+        if StateStore(look, schema).exists() and len(look.describe_all(wanted)) == len(wanted):
             return
     with target.transaction() as transaction:
         try:

@@ -33,7 +33,7 @@ class Threads:
         runner, waiting = self._runner, iter(parts)
         failures: list[BaseException] = []
 
-        def serve(lane: int) -> int:
+        def serve() -> int:
             read = 0
             with runner.spare_link() as link:
 
@@ -53,7 +53,7 @@ class Threads:
             return read
 
         with ThreadPoolExecutor(self.width, "tidegate-range") as pool:
-            read = sum(pool.map(serve, range(self.width)))
+            read = sum(lane.result() for lane in [pool.submit(serve) for _ in range(self.width)])
         if failures:
             raise failures[0]
         return read

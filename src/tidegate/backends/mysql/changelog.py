@@ -72,7 +72,6 @@ class MySQLChangelog(Changelog):
             return False
 
     def set_up(self, table: Table, key: Sequence[str]) -> list[str]:
-        self.require_fit(table)
         if (setup := self.inspect(table)) and setup.denied:
             raise LoadError(f"This role may not see the changelog's triggers. Run: {setup.denied}", "no_privilege")
         return triggers.set_up(self._connection, table, key)

@@ -71,7 +71,6 @@ class PostgresChangelog(Changelog):
         )
 
     def set_up(self, table: Table, key: Sequence[str]) -> list[str]:
-        self.require_fit(table)
         return triggers.set_up(self._connection, table, key)
 
     def take_down(self, table: Table) -> list[str]:

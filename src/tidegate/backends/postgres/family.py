@@ -19,7 +19,6 @@ class Relative:
     oid: int
     name: TableName
     kind: str  # r holds rows, p is partitioned, f is foreign
-    is_partition: bool
     is_logged: bool
 
     @property
@@ -34,7 +33,7 @@ def oids(table: Table) -> str:
 def family(connection: Connection, table: Table) -> list[Relative]:
     """The table itself comes first."""
     found = connection.query(
-        f"""SELECT c.oid, nspname, relname, relkind, relispartition, relpersistence = 'p'
+        f"""SELECT c.oid, nspname, relname, relkind, relpersistence = 'p'
             FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
             WHERE c.oid IN ({oids(table)}) ORDER BY c.oid <> {oid_of(table)}, c.oid"""
     )

@@ -47,7 +47,6 @@ class SQLiteChangelog(Changelog):
         return Setup(found.key, warnings=(Notice("changelog_outdated", message),))
 
     def set_up(self, table: Table, key: Sequence[str]) -> list[str]:
-        self.require_fit(table)
         return triggers.set_up(self._connection, table, key)
 
     def take_down(self, table: Table) -> list[str]:

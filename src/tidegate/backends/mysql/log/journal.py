@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 
 from tidegate.backends.mysql.connection import Connection
 from tidegate.backends.mysql.log import events, server
@@ -15,19 +15,19 @@ from tidegate.backends.mysql.log.server import Server
 from tidegate.backends.mysql.log.stream import Broken, Stream
 from tidegate.changes import Position
 from tidegate.errors import Error, Transient
-from tidegate.readers import Feed
+from tidegate.logs import Tail
 from tidegate.schema import TableName
 from tidegate.state import State
 
 _PATIENCE = 5.0  # seconds for the stream to bring what the log is known to have
 
 
-class Journal(Feed):
+class Journal(Tail):
     def __init__(self, url: str, timeout: float, name: str, follows: bool) -> None:
+        super().__init__()
         self._url, self._timeout, self._name, self._follows = url, timeout, name, follows
         self.watched: dict[TableName, set[TableName]] = {}  # each table, with those that cascade into it
         self.contended: set[TableName] = set()  # whose writers must pause for the next snapshot
-        self.taken: dict[TableName, int] = {}
         self._lock = threading.RLock()
         self._stream: Stream | None = None
         self._pages: Pages | None = None
@@ -115,24 +115,15 @@ class Journal(Feed):
             self._stream = None
         return False
 
-    def wait(self, seconds: float, tables: set[TableName]) -> set[TableName]:
+    def _await_news(self, seconds: float) -> set[TableName] | None:
         deadline = time.monotonic() + seconds
-        self.taken = {name: place for name, place in self.taken.items() if name in tables}
-        if not self.taken:
-            self.pause()
-            time.sleep(seconds)
-            return set()
-        try:
-            with self._streaming():
-                while self._pages:
-                    news = {name for name, place in self.taken.items() if self._has_news(self._pages, name, place)}
-                    if news or time.monotonic() > deadline:
-                        return news
-                    self._receive(self._pages)
-        except (Error, Broken):
-            pass
-        news, self.taken = set(self.taken), {}  # their loads will connect again, or report what is wrong
-        return news
+        with suppress(Error, Broken), self._streaming():
+            while self._pages:
+                news = {name for name, place in self.taken.items() if self._has_news(self._pages, name, place)}
+                if news or time.monotonic() > deadline:
+                    return news
+                self._receive(self._pages)
+        return None
 
     def _has_news(self, pages: Pages, table: TableName, place: int) -> bool:
         return any(pages.latest.get(name, -1) >= place for name in self.watched[table])

@@ -14,7 +14,8 @@ from tidegate.backends.postgres.log.moments import Moment
 from tidegate.backends.postgres.log.pages import Pages, Stretch
 from tidegate.backends.postgres.log.transports import Stream, peek
 from tidegate.errors import Error, LoadError, Remedied, Transient
-from tidegate.readers import Feed, Reader
+from tidegate.logs import Tail
+from tidegate.readers import Reader
 from tidegate.schema import Table, TableName
 from tidegate.source import Snapshot
 from tidegate.state import State
@@ -25,16 +26,16 @@ _STUCK_PAUSE = 0.1  # a commit that waits for a standby is in the log, and yet n
 _CONFIRM_AFTER = 2.0  # a follower's slot lags this much, so that `verify` beside it finds what it has yet to apply
 
 
-class Journal(Feed):
+class Journal(Tail):
     def __init__(self, url: str, timeout: float, name: str, reader: Reader) -> None:
+        super().__init__()
         self._url, self._timeout, self._name, self._reader = url, timeout, name, reader
         self._lock = threading.RLock()
         self._aside: Connection | None = None  # for what cannot be asked within a snapshot
         self._stream: Stream | None = None
         self._pages: Pages | None = None
         self._moments: weakref.WeakKeyDictionary[Snapshot, Moment] = weakref.WeakKeyDictionary()
-        self._taken: dict[TableName, int] = {}
-        self._offered: dict[TableName, int] = {}  # `_taken`, when there last was news
+        self._offered: dict[TableName, int] = {}  # `taken`, when there last was news
         self._due: list[tuple[float, int]] = []  # positions to confirm, and when
         self._confirmed, self._is_new = 0, False
 
@@ -88,7 +89,7 @@ class Journal(Feed):
 
     def skip(self, table: Table, lsn: int) -> None:
         """The table is read whole, and needs the log only from here on."""
-        self._taken[table.name] = lsn
+        self.taken[table.name] = lsn
 
     def read(self, table: Table, start: int, before: Moment, now: Moment) -> Stretch:
         with self._using():
@@ -100,7 +101,7 @@ class Journal(Feed):
             if self._pages.start > start:
                 raise Transient(f"Another run moved the slot {self._name} meanwhile. Run again.", "source_changed")
             stretch = self._pages.between(table, start, before, now)
-            self._taken[table.name] = stretch.end
+            self.taken[table.name] = stretch.end
             return stretch
 
     def _start(self, start: int) -> None:
@@ -140,32 +141,27 @@ class Journal(Feed):
                 pages.add(messages)
             pages.reached = max(pages.reached, until)
 
-    def _news(self, pages: Pages, tables: set[TableName]) -> set[TableName]:
-        return {name for name, lsn in pages.latest().items() if self._taken.get(name, lsn + 1) <= lsn} & tables
+    def _news(self, pages: Pages) -> set[TableName]:
+        return {name for name, lsn in pages.latest().items() if self.taken.get(name, lsn + 1) <= lsn}
 
-    def wait(self, seconds: float, tables: set[TableName]) -> set[TableName]:
+    def _await_news(self, seconds: float) -> set[TableName] | None:
         deadline = time.monotonic() + seconds
-        # Nothing is put aside for a table that fails or is gone: the slot keeps it, should the table come back.
-        self._taken = {name: lsn for name, lsn in self._taken.items() if name in tables}
-        if not self._taken:
-            self.pause()
-            time.sleep(seconds)
-            return set()
         try:
             with self._using():
                 self._confirm(time.monotonic())
                 if self._pages is None:
-                    self._start(max(min(self._taken.values()), self._confirmed))
+                    self._start(max(min(self.taken.values()), self._confirmed))
                 if self._stream is None:
                     time.sleep(min(seconds, _PEEK_PAUSE))
-                self._receive(lambda pages: bool(self._news(pages, tables)) or time.monotonic() > deadline, None, 0.25)
+                self._receive(lambda pages: bool(self._news(pages)) or time.monotonic() > deadline, None, 0.25)
                 assert self._pages
-                news = self._news(self._pages, tables)
+                news = self._news(self._pages)
         except Error:
-            news, self._taken = set(self._taken), {}  # their loads will connect again, or report what is wrong
+            time.sleep(_STUCK_PAUSE)
+            return None
         if news:
-            time.sleep(_STUCK_PAUSE if self._offered == self._taken else 0)
-            self._offered = dict(self._taken)
+            time.sleep(_STUCK_PAUSE if self._offered == self.taken else 0)
+            self._offered = dict(self.taken)
         return news
 
     def acknowledge(self, states: Sequence[State]) -> None:
@@ -176,7 +172,7 @@ class Journal(Feed):
         ]
         logged = {state.details.source_table for state in ours if state.details}
         with self._using():
-            self._taken = {name: lsn for name, lsn in self._taken.items() if name in logged}
+            self.taken = {name: lsn for name, lsn in self.taken.items() if name in logged}
             if not ours and self._is_new:  # no first load came about, and nobody would come back for the slot
                 self._hang_up()
                 slots.drop(self._connection(), self._name)
@@ -194,7 +190,7 @@ class Journal(Feed):
             running = [
                 lsn
                 for one, lsn in held
-                if one.status == "ok" and one.details and one.details.source_table in self._taken
+                if one.status == "ok" and one.details and one.details.source_table in self.taken
             ]
             if self._pages and running:
                 self._pages.forget(min(*running, self._pages.reached))
