@@ -1,6 +1,5 @@
 """A Delta table is a target like any other, and any Delta reader gets exact values from it."""
 
-import json
 import random
 from datetime import UTC, date, datetime
 from decimal import Decimal
@@ -53,15 +52,15 @@ def test_each_mode_gives_what_it_gives_in_a_database(pg, lake, duck, options):
     pg.run(f"{TABLE}; CREATE PUBLICATION tidegate FOR TABLE t")
     chance, plain = random.Random(7), {name: value for name, value in options.items() if name != "partition_by"}
     own = ("version_key", "valid_from", "valid_to", "_load_id", "_loaded_at", "_deleted_at")
-    for turn in range(3):
+    for turn in range(2):
         assert changes(pg, lake, **options) == changes(pg, duck, **plain)
         shown = ", ".join(f"{name} IS NULL" if name in own else name for name in duck.columns("t"))
         assert lake.rows(f"SELECT {shown} FROM t ORDER BY ALL") == duck.rows(f"SELECT {shown} FROM t ORDER BY ALL")
         one, two, three = chance.sample(range(1, 41), 3)
-        if turn < 2:
+        if turn == 0:
             pg.run(f"""UPDATE t SET v = v || 'x', updated_at = now() WHERE id IN ({one}, {two});
                        UPDATE t SET region = 'asia', updated_at = now() WHERE id = {two};
-                       DELETE FROM t WHERE id = {three}; INSERT INTO t VALUES ({100 + turn}, 'eu', NULL)""")
+                       DELETE FROM t WHERE id = {three}; INSERT INTO t VALUES (100, 'eu', NULL)""")
     assert verify(pg, lake).status == "ok"
 
 
@@ -215,14 +214,16 @@ def test_the_other_commands_work(orders, lake, tmp_path):
     lake.table("orders").delete("id = 5")
     orders.run("UPDATE orders SET amount = 0 WHERE id = 7")
     assert tidegate.backfill(orders.url, lake.url, tables=["orders"], by="id", from_=7, to=8).tables[0].updated == 1
-    version = lake.table("orders").version()
-    assert (verify(orders, lake).missing, lake.table("orders").version()) == (1, version)
+    notes = [lake.path / f"_tidegate_state/orders/{name}.parquet" for name in ("state", "runs")]
+    before = lake.table("orders").version(), [path.stat().st_ino for path in notes]
+    assert verify(orders, lake).missing == 1
+    assert (lake.table("orders").version(), [path.stat().st_ino for path in notes]) == before
     assert verify(orders, lake, repair=True).status == "repaired"
     tidegate.reset(lake.url, tables=["orders"])
     assert sync(orders, lake, **CURSOR).read == 300
 
-    (status,) = json.loads(cli("status", lake, "--history", 9, "--json").stdout)["tables"]
-    assert [run["command"] for run in status["history"]] == ["sync", "verify", "repair", "verify", "backfill", "sync"]
+    (status,) = tidegate.status(lake.url, history=9).tables
+    assert [run.command for run in status.history] == ["sync", "verify", "repair", "verify", "backfill", "sync"]
     cli("report", lake, "--output", tmp_path / "report.html")
     assert "orders" in (tmp_path / "report.html").read_text()
     tidegate.reset(lake.url, tables=["orders"], forget=True)

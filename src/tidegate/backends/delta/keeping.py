@@ -15,6 +15,7 @@ What must not get in the way of a running load, or has no table to commit to, is
 from __future__ import annotations
 
 import secrets
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -110,59 +111,60 @@ class Keeper:
     def recall(self, folder: str) -> None:
         if folder in self._recalled:
             return
-        version = self._opened(folder)
+        version, notes = self._opened(folder), {}
         if saved := _current(version):
             require_known_format(max(saved.rows["format_version"].to_pylist(), default=None))
-            # RESTORE takes the rows back and leaves the token, so the position would be ahead of them.
-            position = "'{}'" if version.was_restored_since(saved.number) else "position"
-            self._enter(STATE, folder, saved.rows, f"* REPLACE ({position} AS position)")
+            notes["state"] = rows = saved.rows
+            if version.was_restored_since(saved.number):  # that takes the rows back, and leaves the token
+                at = rows.schema.get_field_index("position")
+                notes["state"] = rows.set_column(at, "position", pa.repeat("{}", len(rows)))
         for name in ("runs", "verifies"):
-            if rows := _read(self._storage, f"{STATE}/{folder}/{name}.parquet"):
-                self._enter(RUNS, folder, rows, "*")
-        self._recalled[folder] = self.notes(folder)
-
-    def _enter(self, table: str, folder: str, rows: pa.Table, outputs: str) -> None:
-        """A folder that was renamed brings rows that are another table's."""
-        self._scratch.keep(_INCOMING, rows)
-        ours = self._within(_INCOMING, folder)
-        self._scratch.execute(f"INSERT INTO {table} BY NAME SELECT {outputs} FROM {_INCOMING} WHERE {ours}")
-
-    def _within(self, table: str, folder: str) -> str:
-        names = (
-            TableName(*row) for row in self._scratch.query(f"SELECT DISTINCT table_schema, table_name FROM {table}")
-        )
-        return " OR ".join(self._named(name) for name in names if folder_of(name) == folder) or "false"
-
-    def _named(self, name: TableName) -> str:
-        text = self._scratch.dialect.text
-        return f"(table_schema = {text(name.schema)} AND table_name = {text(name.name)})"
+            notes[name] = _read(self._storage, f"{STATE}/{folder}/{name}.parquet")
+        # A folder that was renamed brings rows that are another table's.
+        self._recalled[folder] = {
+            name: own for name, rows in notes.items() if rows and (own := _split(rows).get(folder))
+        }
+        for name, rows in self._recalled[folder].items():
+            self._scratch.keep(_INCOMING, rows)
+            self._scratch.execute(f"INSERT INTO {_NOTES[name][0]} BY NAME FROM {_INCOMING}")
 
     def claim(self, name: TableName) -> None:
         """Two names can have one folder, such as "a.b" and b of the schema a. The rows are now this one's."""
-        others = f"({self._within(STATE, folder_of(name))}) AND NOT {self._named(name)}"
-        self._scratch.execute(f"DELETE FROM {STATE} WHERE {others}")
-
-    def notes(self, folder: str) -> dict[str, pa.Table]:
-        within = {table: self._within(table, folder) for table in (STATE, RUNS)}
-        return {
-            name: self._scratch.arrow(f"FROM {table} WHERE {condition} AND ({within[table]}) ORDER BY ALL")
-            for name, (table, condition) in _NOTES.items()
-        }
+        text, before = self._scratch.dialect.text, self._recalled.get(folder_of(name), {}).get("state")
+        for other in set(_names(before) if before else ()) - {name}:
+            whose = f"table_schema = {text(other.schema)} AND table_name = {text(other.name)}"
+            self._scratch.execute(f"DELETE FROM {STATE} WHERE {whose}")
 
     def changes(self) -> dict[str, dict[str, pa.Table]]:
         """For each folder, those of its notes that this transaction has changed."""
-        return {
-            folder: {name: rows for name, rows in self.notes(folder).items() if not rows.equals(before[name])}
-            for folder, before in self._recalled.items()
-        }
+        changed: dict[str, dict[str, pa.Table]] = defaultdict(dict)
+        for name, (table, condition) in _NOTES.items() if self._recalled else ():
+            rows = self._scratch.arrow(f"FROM {table} WHERE {condition} ORDER BY ALL")
+            now, nothing = _split(rows), rows.schema.empty_table()
+            for folder, before in self._recalled.items():
+                if not now.get(folder, nothing).equals(before.get(name, nothing)):
+                    changed[folder][name] = now.get(folder, nothing)
+        return dict(changed)
 
     def has_moved(self, folder: str, state: pa.Table) -> bool:
         """Whether more has changed than the note of a failure, which leaves the state's version alone."""
 
-        def versions(rows: pa.Table) -> list[dict[str, object]]:
-            return [one for one in rows.select(["pipeline", "version"]).to_pylist() if one["version"]]
+        def versions(rows: pa.Table | None) -> list[dict[str, object]]:
+            return [one for one in rows.select(["pipeline", "version"]).to_pylist() if one["version"]] if rows else []
 
-        return versions(state) != versions(self._recalled[folder]["state"])
+        return versions(state) != versions(self._recalled[folder].get("state"))
+
+
+def _names(rows: pa.Table) -> list[TableName]:
+    return list(map(TableName, rows["table_schema"].to_pylist(), rows["table_name"].to_pylist()))
+
+
+def _split(rows: pa.Table) -> dict[str, pa.Table]:
+    """By the folder of each row's table."""
+    places = defaultdict(list)
+    for at, name in enumerate(_names(rows)):
+        places[folder_of(name)].append(at)
+    return {folder: rows.take(some) for folder, some in places.items()}
 
 
 def propose(version: Version, state: pa.Table) -> Saved:

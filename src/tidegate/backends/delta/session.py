@@ -20,6 +20,7 @@ from tidegate.errors import UsageError
 from tidegate.filters import EVERYTHING, Filter
 from tidegate.ranged import is_stage
 from tidegate.schema import Column, Table, TableName
+from tidegate.source import Snapshot
 from tidegate.target import Alteration, Index, Upsert
 
 if TYPE_CHECKING:
@@ -62,6 +63,9 @@ class DeltaSession(DuckDBSession):
         if relation not in self._drafts and (draft := self._open(name)):
             self._drafts[relation] = draft
         return self._drafts[relation].table if relation in self._drafts else None
+
+    def describe_all(self, names: Sequence[TableName]) -> dict[TableName, Table]:
+        return Snapshot.describe_all(self, names)
 
     def _open(self, name: TableName) -> Draft | None:
         if is_stage(name):
@@ -176,7 +180,7 @@ class DeltaSession(DuckDBSession):
         for draft in drafts.values():
             draft.order = self._arranged.get(draft.name, ((), ()))[0]
             self._keeper.claim(draft.name)
-        changes = {folder: notes for folder, notes in self._keeper.changes().items() if notes}
+        changes = self._keeper.changes()
         for folder in drafts.keys() - changes.keys():
             publishing.publish(self._version(folder), drafts[folder], None)
         loaded = [folder for folder in changes if folder in drafts or self._version(folder).exists]
