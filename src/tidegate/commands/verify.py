@@ -53,6 +53,7 @@ def verify(call: Call, progress: Progress) -> Result[TableVerification]:
         if not pipeline.wanted:  # a warehouse may have other sources too
             states = [state for state in states if state.details and state.details.source.is_same(origin)] or states
         requests = [repeat_request(runner, state, pipeline) for state in states]
+        progress.expect(len(requests))
         work = partial(_repair if repairs else _check, runner, progress)
         jobs = runner.options.jobs
         outcomes = runner.each(requests, work, min(jobs, runner.link.target().writers) if repairs else jobs)
