@@ -118,7 +118,7 @@ def test_delta_is_loaded_backfilled_and_verified(spark, orders, lake):
     filled = spark.call("backfill", orders, lake, tables=["orders"], by="id", from_=10, to=30)
     assert (filled["status"], filled["updated"]) == ("ok", 1), filled
     found = spark.call("verify", orders, lake, range_rows=200)
-    assert (found["status"], found["sample"]) == ("drift", [{"id": 250}])
+    assert (found["target_rows"], found["different"] + found["pending"]) == (300, 1), found
     orders.run("UPDATE orders SET updated_at = now() WHERE id = 250")
     assert changes(sync(orders, lake, cursor="updated_at")) == (0, 1, 0)
     assert_same(orders, lake, "orders")

@@ -101,6 +101,15 @@ def test_parts_add_up_to_the_whole_and_a_repair_mends_them(pg, pg_target, in_par
     assert in_parts(pg, pg_target)[0].status == "ok"
 
 
+@pytest.mark.parametrize("key", ["dense", "text"])
+def test_a_delta_table_has_the_same_parts_as_its_source(pg, lake, in_parts, key):
+    fill(pg, key)
+    sync(pg, lake, cursor="at")
+    pg.run("UPDATE t SET v = 'unstamped' WHERE n IN (20, 170)")
+    found, done = in_parts(pg, lake)
+    assert found == whole(pg, lake) and found.different + found.pending == 2 and len(done) > 1
+
+
 def test_skewed_keys_split_evenly(pg, pg_target, in_parts):
     fill(pg, "skewed")
     sync(pg, pg_target)
