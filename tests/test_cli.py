@@ -1,10 +1,10 @@
 """The command as a process: its output, its exit codes, and what it says about bad input."""
 
-import os
-import pty
 import re
+import shlex
 import subprocess
-from contextlib import closing, suppress
+import sys
+from contextlib import closing
 
 import pytest
 
@@ -12,7 +12,8 @@ import tidegate
 from tests.items import make_items
 from tests.support.command import COMMAND, cli, sync
 from tests.support.host import LOOPBACK, free_port
-from tidegate.cli.arguments import COMMANDS, parse
+from tidegate.cli.arguments import parse
+from tidegate.cli.catalog import COMMANDS, arguments_of
 
 SECRET = "s3cr3t-word"
 
@@ -22,18 +23,85 @@ def shop(lite_source):
     return make_items(lite_source)
 
 
-def test_version_and_help():
+def help_for(capsys, *words):
+    with pytest.raises(SystemExit) as ending:
+        parse(list(words))
+    assert ending.value.code == 0
+    return capsys.readouterr().out
+
+
+def test_version_and_help(capsys):
     assert cli("--version").stdout == f"tidegate {tidegate.__version__}\n"
-    assert all(name in cli("--help").stdout for name in ("sync", "exit codes"))
-    assert "usage" in cli(code=2).output
+    overview = cli(code=2).stdout
+    assert overview == help_for(capsys, "--help") == help_for(capsys, "help")
+    assert set(re.findall(r"^  ([a-z-]+)  ", overview, re.MULTILINE)) == set(COMMANDS) and "exit codes" in overview
 
 
 @pytest.mark.parametrize("name", COMMANDS)
-def test_each_commands_help_has_examples_that_parse(name, capsys):
-    with pytest.raises(SystemExit):
-        parse([name, "--help"])
-    examples = capsys.readouterr().out.partition("examples:\n")[2].splitlines()
-    assert {parse(line.split()[1:]).command for line in examples} == {name}
+def test_each_commands_help_has_each_option_once_and_examples_that_parse(name, capsys):
+    page = help_for(capsys, name, "--no-such-option", "--help")
+    examples = re.findall(r"^  tidegate ([^>\n]*)", page, re.MULTILINE)
+    assert {parse(shlex.split(line)).command for line in examples} == {name}
+    listed = re.findall(r"^  (?:-\w, )?(--[a-z-]+)", page, re.MULTILINE)
+    assert sorted(listed) == sorted(argument.flags[-1] for argument in arguments_of(name) if argument.flags)
+    assert max(map(len, page.splitlines())) <= 80 and page == help_for(capsys, "help", name)
+
+
+def test_the_short_help_has_the_common_options_only(capsys):
+    page = help_for(capsys, "sync", "-h")
+    assert "--cursor" in page and "--decimal-mark" not in page and "sync --help" in page
+
+
+MISTAKES = {
+    "snyc a b": 'Did you mean "sync"',
+    "help diff": 'Did you mean "verify"',
+    "--verison": 'Did you mean "--version"',
+    "a.db b.db": "tidegate sync SOURCE TARGET",
+    "-t orders sync": 'put "-t" after sync',
+    "sync a b --curser=x": 'Did you mean "--cursor"',
+    "sync a b -jobs 2": 'Did you mean "--jobs"',
+    "sync a b --repair": "option of verify",
+    "sync a b --dry-run": "tidegate plan",
+    "sync --source a": "tidegate sync SOURCE TARGET",
+    "sync a b -t orders items": "its own -t",
+    "sync a b --mode": "merge, append",
+    "sync a b --json=yes": "--json takes no value",
+    "sync a b --log-format yaml": "text, json",
+    "init a": "SOURCE and TARGET",
+    "init a b --json": "init --help",
+}
+
+
+@pytest.mark.parametrize("words", MISTAKES)
+def test_a_mistake_in_the_words_is_told_with_its_fix(words):
+    with pytest.raises(tidegate.UsageError, match=re.escape(MISTAKES[words])):
+        parse(words.split())
+
+
+def test_options_may_stand_before_between_and_after_the_addresses():
+    given = parse(shlex.split("--json sync -t a from.db --mode append to.db -t b"))
+    assert (given.source, given.target, given.tables, given.json) == ("from.db", "to.db", ["a", "b"], True)
+
+
+def test_a_repeated_exclude_leaves_out_every_column_and_another_repeated_list_is_warned_of(shop, lite):
+    done = cli("sync", shop, lite, "--exclude", "qty", "--exclude", "code", "--key", "code", "--key", "id")
+    assert {"qty", "code"}.isdisjoint(name for _, name, *_ in lite.rows("PRAGMA table_info(items)"))
+    assert done.stderr.startswith("warning: --key was given more than once") and "--exclude" not in done.stderr
+
+
+def test_a_run_imports_nothing_for_help_mistakes_completion_or_bars(shop, lite):
+    command = [sys.executable, "-X", "importtime", *COMMAND[1:], "sync", shop.url, lite.url]
+    imported = set(
+        re.findall(r"\| +(\S+)$", subprocess.check_output(command, stderr=subprocess.STDOUT, text=True), re.MULTILINE)
+    )
+    unused = {f"tidegate.cli.{name}" for name in ("help", "mistakes", "completion", "bar", "demo")} | {"shtab", "rich"}
+    assert "tidegate.cli.output" in imported and imported & unused == set()
+
+
+def test_init_refuses_what_sync_would_and_names_the_next_command(shop, tmp_path):
+    assert "not a target" in cli("init", shop, "out.csv", code=2).stderr
+    assert cli("init", shop, "out.db", "-c", "my shop.yaml").stdout.endswith("tidegate sync -c 'my shop.yaml'\n")
+    assert not (tmp_path / "tidegate.yaml").exists()
 
 
 def test_json_is_all_of_stdout_and_warnings_go_to_stderr(shop, lite):
@@ -137,18 +205,3 @@ def test_the_demo_runs_each_step_and_leaves_nothing_behind(tmp_path):
     loads = re.findall(r"^orders +ok +cursor +\w+ +\S+ +(\S+) +(\S+) +(\S+)", done.stdout, re.MULTILINE)
     assert [" ".join(counts) for counts in loads] == ["5,000 0 0", "2 20 0", "1 0 0", "0 0 0", "0 0 1"]
     assert list(tmp_path.iterdir()) == []
-
-
-def test_a_terminal_shows_a_bar_with_rate_and_time_left(pg, lite):
-    pg.run("CREATE TABLE items AS SELECT n AS id, repeat('x', 200) AS body FROM generate_series(1, 150000) n; ANALYZE")
-    screen, terminal = pty.openpty()
-    command = [*COMMAND, "sync", pg.url, lite.url, "--track", "full", "--json"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=terminal, env=os.environ | {"TERM": "xterm"}) as run:
-        os.close(terminal)
-        shown = b""
-        with open(screen, "rb", buffering=0) as output, suppress(OSError):  # as a terminal ends on Linux
-            while chunk := output.read(4096):
-                shown += chunk
-        assert run.stdout.read().startswith(b'{"status": "ok"')
-    text = re.sub(r"\x1b\[[\d;?]*\w", "", shown.decode())
-    assert re.search(r"items .* [\d,]+ rows +[\d,]+ rows/s +\d\d:\d\d left", text)

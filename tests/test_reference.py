@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tidegate.cli.arguments import COMMANDS, parser
+from tidegate.cli.catalog import COMMANDS, arguments_of
 from tidegate.options import ACCEPTED, flag_of
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -30,11 +30,8 @@ def test_the_reference_has_exactly_the_choices_of_each_option():
         assert "|".join(re.findall("`(.*?)`", takes)) == definition.metadata["metavar"]
 
 
-def test_the_reference_has_exactly_the_flags_of_the_command_line_itself(capsys):
-    for words in ([], *([command] for command in COMMANDS)):
-        with pytest.raises(SystemExit):
-            parser().parse_args([*words, "--help"])
-    offered = set(re.findall(r"^  (?:-\w(?: \w+)?, )?(--[a-z-]+)", capsys.readouterr().out, flags=re.MULTILINE))
+def test_the_reference_has_exactly_the_flags_of_the_command_line_itself():
+    offered = {"--version"} | {one.flags[-1] for command in COMMANDS for one in arguments_of(command) if one.flags}
     defined = {flag_of(name) for options in ACCEPTED.values() for name in options}
     assert flags(SECTIONS["The command line"]) == offered - defined
 

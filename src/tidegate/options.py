@@ -265,9 +265,9 @@ class TableOptions(_Options):
         ("debezium", "json", "csv", "tsv", "jsonl", "parquet"), "What a topic's messages or the files hold (detected)."
     )
     on_error: str = _choice(("fail", "quarantine"), "What to do with a message or line that cannot be read.", "fail")
-    delimiter: str | None = _option(_delimiter, "MARK", "CSV: what parts the fields, such as ; or tab (detected).")
+    delimiter: str | None = _option(_delimiter, "MARK", "CSV: the separator, such as ; or tab (detected).")
     encoding: str | None = _option(_checked(_encoding), "NAME", "Files: the encoding of their text (detected).")
-    header_line: int | None = _option(_whole(0, 1000), "N", "CSV: the line of the names; 0 if none has (detected).")
+    header_line: int | None = _option(_whole(0, 1000), "N", "CSV: the line that has the names, or 0 (detected).")
     footer_lines: int | None = _option(_whole(0, 1000), "N", "CSV: how many lines to skip at the end, such as totals.")
     date_order: str | None = _choice(("dmy", "mdy"), "CSV: whether 03/04/2026 has the day or the month first.")
     decimal_mark: str | None = _choice(("point", "comma"), "CSV: which mark starts the fraction in 1,234 or 1.234.")
@@ -319,7 +319,7 @@ class RunOptions(_Options):
 
     jobs: int = _option(_whole(1, 64), "N", "How many tables, or key ranges of a large one, to work on at once.", 1)
     range_rows: int = _option(
-        _whole(1, 100_000_000), "N", "The rows in a key range; a read of over three ranges is resumable.", 1_000_000
+        _whole(1, 100_000_000), "N", "Rows in a key range. A read of more than three ranges can be resumed.", 1_000_000
     )
     rate_limit: int | None = _option(
         _whole(1, 999_999_999), "N", "Read at most this many rows a second, over all jobs."

@@ -14,6 +14,8 @@ from typing import Any
 
 from tidegate.backends import endpoint
 from tidegate.cli import arguments, output
+from tidegate.cli.grid import print_table
+from tidegate.cli.terminal import say
 from tidegate.errors import UsageError
 from tidegate.options import RunOptions
 from tidegate.results import Result
@@ -80,20 +82,24 @@ def _open_shop(shop: sqlite3.Connection) -> None:
 def demo(keep: str | None, execute: Callable[[argparse.Namespace], Result[Any] | None]) -> None:
     with _folder(keep), closing(sqlite3.connect("shop.db")) as shop:
         _open_shop(shop)
-        print(f"shop.db is a SQLite shop with {_ORDERS:,} orders. Its copy will be warehouse.duckdb.")
+        say(f"shop.db is a SQLite shop with {_ORDERS:,} orders. Its copy will be warehouse.duckdb.")
         for number, (title, change, command) in enumerate(_STEPS, 1):
-            print(f"\n{number}. {title}")
+            print()
+            say(f"{number}. {title}", "bold")
             for statement in filter(None, change.split("; ")):
                 print(f"sqlite> {statement};")
             shop.executescript(change)
             print(f"$ tidegate {command}", flush=True)
             if result := execute(arguments.parse(shlex.split(command))):
                 output.print_result(result)
-        print(f"\n{len(_STEPS) + 1}. The state lives in the target, and commits with the rows.\nduckdb> {_STATE};")
+        print()
+        say(f"{len(_STEPS) + 1}. The state lives in the target, and commits with the rows.", "bold")
+        print(f"duckdb> {_STATE};")
         with closing(endpoint("warehouse.duckdb").connect("read", RunOptions())) as target, target.snapshot() as look:
-            output.print_table(["pipeline", "table_name", "status", "watermark"], look.query(_STATE))
-    print(
-        f"\nThe files are in {keep}."
+            print_table(["pipeline", "table_name", "status", "watermark"], look.query(_STATE))
+    print()
+    say(
+        f"The files are in {keep}."
         if keep
-        else "\nTo keep the files and try the commands yourself: tidegate demo --keep FOLDER"
+        else "To keep the files and try the commands yourself: tidegate demo --keep FOLDER"
     )

@@ -8,10 +8,12 @@ import sys
 from datetime import UTC, datetime
 from itertools import pairwise
 
-from tidegate.cli import output
+from tidegate.cli import terminal
+from tidegate.cli.problems import complain
 from tidegate.errors import mask
 
 _BUILT_IN = {*vars(logging.makeLogRecord({})), "message", "asctime"}
+_EXPLAIN_THE_BAR = ("resuming", "widening")  # why it has fewer rows than the table, or starts again
 
 
 def _message(record: logging.LogRecord) -> str:
@@ -21,7 +23,12 @@ def _message(record: logging.LogRecord) -> str:
 
 class _Lines(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        output.complain(_message(record))
+        if record.levelno >= logging.WARNING:
+            complain("warning", _message(record))
+        elif logging.getLogger("tidegate").isEnabledFor(logging.DEBUG):
+            print(terminal.printable(_message(record)), file=sys.stderr)
+        elif getattr(record, "event", None) in _EXPLAIN_THE_BAR:
+            terminal.say(_message(record), stream=sys.stderr)
 
 
 class _Objects(logging.Handler):
@@ -45,7 +52,7 @@ def wants_json(words: list[str]) -> bool:
 
 def start_lines() -> None:
     logging.getLogger("tidegate").addHandler(_Lines())
-    logging.getLogger("tidegate").setLevel(logging.WARNING)
+    logging.getLogger("tidegate").setLevel(logging.INFO if sys.stderr.isatty() else logging.WARNING)
 
 
 def start_objects() -> None:

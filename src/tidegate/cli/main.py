@@ -11,13 +11,15 @@ import logging
 import os
 import signal
 import sys
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any, NoReturn
 
 from tidegate import events, memory
 from tidegate.call import Call
-from tidegate.cli import arguments, logs, output
+from tidegate.cli import arguments, logs, output, terminal
+from tidegate.cli.catalog import COMMANDS, REPORT_FILE
+from tidegate.cli.problems import counted, print_problems
 from tidegate.errors import Error, mask
 from tidegate.options import ACCEPTED
 from tidegate.progress import Progress
@@ -48,7 +50,9 @@ class _Rounds(Progress):
             events.tables(replace(result, tables=news))
             events.ended("round_finished", "sync", result)
         else:
-            output.print_problems(replace(result, tables=news))
+            print_problems(replace(result, tables=news))
+            if is_first and sys.stderr.isatty():
+                terminal.say("Following. A table gets a line when it changes; Ctrl-C stops.", "dim", sys.stderr)
         sound = {table.table for table in result.tables if table.status == "ok"}
         self._said = {said for said in self._said if said[0] not in sound}  # so one that comes back is news again
         self._said |= {(table.table, one.code) for table in result.tables for one in table.warnings}
@@ -60,14 +64,14 @@ def execute(given: argparse.Namespace) -> Result[Any] | None:
     function = getattr(importlib.import_module(f"tidegate.commands.{'status' if name == 'reset' else name}"), name)
     options = {option: getattr(given, option) for option in (*ACCEPTED[name], "config")}
     rounds = _Rounds(given.json, given.log_format == "json")
-    progress: Progress = rounds
-    if sys.stderr.isatty() and not given.verbose and given.log_format != "json":
+    display: AbstractContextManager[Progress] = nullcontext(rounds)
+    if terminal.can_redraw(sys.stderr) and not given.verbose and given.log_format != "json":
         from tidegate.cli.bar import Bars
 
-        progress = Bars()
-        progress.round = rounds.round  # type: ignore[method-assign]
+        display = Bars(name, rounds.round)
     call = Call(getattr(given, "source", None), getattr(given, "target", None), given.tables, options)
-    result: Result[Any] = function(call, progress)
+    with display as progress:
+        result: Result[Any] = function(call, progress)
     if isinstance(result, Status) and result.prometheus and given.output in (None, "-"):
         output.print_document(result.prometheus)
     return None if rounds.printed else result
@@ -80,14 +84,14 @@ def _document(given: argparse.Namespace) -> None:
     name = given.command.replace("-", "_")
     options = {option: getattr(given, option) for option in (*ACCEPTED[given.command], "config")}
     if given.output is None:
-        options["output"] = arguments.REPORT_FILE if name == "report" else "-"
+        options["output"] = REPORT_FILE if name == "report" else "-"
     command = getattr(importlib.import_module(f"tidegate.commands.{name}"), name)
     text = produce(command, Call(None, given.target, given.tables, options))
     path = None if options["output"] == "-" else options["output"]
     if given.json:
         print(json.dumps(Result([]).to_dict() | {"output": path, "text": None if path else text}), flush=True)
     elif path:
-        print(output.printable(f"Wrote {path}."), flush=True)
+        terminal.say(f"Wrote {path}.")
     else:
         output.print_document(text)
 
@@ -101,8 +105,12 @@ def _set_up(given: argparse.Namespace) -> None:
     elif given.command == "init":
         from tidegate.commands.init import init
 
-        path, count = init(given.source, given.target, given.tables, given.config)
-        print(f"Wrote {path}, with {count:,} table{'s' * (count != 1)}. Review it, then run tidegate sync.")
+        written = init(given.source, given.target, given.tables, given.config)
+        terminal.say(f"Wrote {written.path}, with {counted(written.tables, 'table')}. {written.next_step}")
+    elif given.command == "completion":
+        from tidegate.cli.completion import script
+
+        output.print_document(script(given.shell))
     else:
         from tidegate.pipeline.json_schema import json_schema
 
@@ -116,11 +124,11 @@ def _interrupt(number: int, frame: object) -> NoReturn:
 def _run(words: list[str]) -> tuple[Result[Any] | None, int]:
     try:
         given = arguments.parse(words)
-        if getattr(given, "verbose", False):
+        if given.verbose:
             events.log.setLevel(logging.DEBUG)
-        if given.command is None:
-            arguments.parser().print_help()
-            return None, 2
+        for flag in given.overridden:
+            message = f"{flag} was given more than once, and only the last counts. Put all in one value."
+            events.emit(logging.WARNING, "warning", message, code="repeated_option")
         if given.command not in ACCEPTED:
             _set_up(given)
             return None, 0
@@ -131,6 +139,8 @@ def _run(words: list[str]) -> tuple[Result[Any] | None, int]:
         result = execute(given)
         return result, 0 if result is None or result.status == "ok" else 3
     except KeyboardInterrupt as stop:
+        if sys.stderr.isatty():
+            print(file=sys.stderr)  # past the ^C that the terminal echoed
         if "--follow" in words and "sync" in words:  # a signal is how it ends
             return None, 0
         tables = stop.result.tables if hasattr(stop, "result") else []
@@ -172,11 +182,11 @@ def main() -> int:
         elif result:
             output.print_result(result)
         if logs.wants_json(words):
-            command = next((word for word in words if word in arguments.COMMANDS), None)
+            command = next((word for word in words if word in COMMANDS), None)
             events.tables(result or Result([]))
             events.ended("finished", command, result or Result([]), exit_code=code)
         elif result:
-            output.print_problems(result)
+            print_problems(result)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would fail again
     return code

@@ -1,14 +1,16 @@
-"""Results as people read them: a short table on stdout, and warnings and errors on stderr."""
+"""Results as people read them, on stdout."""
 
 from __future__ import annotations
 
-import re
 import sys
 import time
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from tidegate.cli.grid import print_table
+from tidegate.cli.problems import counted, once_each, print_findings
+from tidegate.cli.terminal import printable, say
 from tidegate.results import (
     Examination,
     Result,
@@ -22,21 +24,23 @@ from tidegate.results import (
     TableVerification,
 )
 
-_COLUMNS: dict[type[TableOutcome], tuple[str, ...]] = {
-    TableLoad: ("table", "status", "track", "load", "read", "inserted", "updated", "deleted", "watermark", "seconds"),
-    TablePlan: ("table", "track", "mode", "load", "changed", "reason"),
-    TableVerification: ("table", "status", "source_rows", "target_rows", "missing", "extra", "different", "pending"),
-    TableStatus: ("pipeline", "table", "status", "watermark", "lag_seconds", "last_success", "last_failure"),
+# Each result's columns, and those that a narrow terminal can do without.
+_COLUMNS: dict[type[TableOutcome], tuple[str, str]] = {
+    TableLoad: (
+        "table status track load read inserted updated deleted watermark seconds",
+        "watermark seconds track load",
+    ),
+    TablePlan: ("table track mode load changed reason", "mode"),
+    TableVerification: (
+        "table status source_rows target_rows missing extra different pending",
+        "target_rows source_rows",
+    ),
+    TableStatus: (
+        "pipeline table status watermark lag_seconds last_success last_failure",
+        "last_failure pipeline last_success watermark",
+    ),
 }
-
-
-def printable(text: str) -> str:
-    """Names and values come from the source, and must not steer the terminal."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
-
-
-def complain(text: str) -> None:
-    print(printable(text), file=sys.stderr)
+_SCREENFUL = 20  # tables
 
 
 def print_document(text: str) -> None:
@@ -46,44 +50,58 @@ def print_document(text: str) -> None:
     print(text, end="", flush=True)
 
 
-def _cell(name: str, value: object) -> str:
-    if isinstance(value, float):
-        return f"{value:.1f}"
-    if isinstance(value, str) and name.startswith(("last_", "started_")):
-        return value[:19].replace("T", " ") + " UTC"
-    return "-" if value is None else f"{value:,}" if isinstance(value, int) else printable(str(value))
-
-
-def print_table(names: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    lines = [[name.replace("_", " ") for name in names], *([*map(_cell, names, row)] for row in rows)]
-    for number in range(len(names)):
-        width = max(len(line[number]) for line in lines)
-        is_number = any(isinstance(row[number], int | float) for row in rows)
-        for line in lines:
-            line[number] = line[number].rjust(width) if is_number else line[number].ljust(width)
-    print("\n".join("  ".join(line).rstrip() for line in lines), flush=True)
+def _is_news(table: TableOutcome) -> bool:
+    if isinstance(table, TableLoad) and table.status == "ok":
+        return bool(table.inserted or table.updated or table.deleted or table.schema_changes)
+    if isinstance(table, TablePlan) and table.status == "ok":
+        return table.load != "none" or bool(table.schema_changes)
+    if isinstance(table, TableVerification) and table.status == "ok":
+        return bool(table.extra or table.pending)
+    return table.error_code != "interrupted" or isinstance(table, TableStatus)
 
 
 def _print_tables(tables: Sequence[TableOutcome]) -> None:
-    names = _COLUMNS[type(tables[0])]
-    print_table(names, [[getattr(table, name) for name in names] for table in tables])
-    for table in tables:
-        for line in _details(table):
-            print(printable(f"{table.table}: {line}"), flush=True)
+    names, lesser = map(str.split, _COLUMNS[type(tables[0])])
+    is_long = len(tables) > _SCREENFUL and sys.stdout.isatty()
+    listed = [table for table in tables if _is_news(table) or not is_long]
+    if listed:
+        print_table(names, [[getattr(table, name) for name in names] for table in listed], lesser)
+    for line in once_each((table.table, line) for table in tables for line in _details(table)):
+        say(line)
+    if any(table.status == "drift" for table in tables):
+        say("To mend it, run verify --repair.")
+    if is_long:
+        say(_totals(tables, len(tables) - len(listed)), "bold")
+
+
+def _totals(tables: Sequence[TableOutcome], unlisted: int) -> str:
+    statuses = Counter("interrupted" if table.error_code == "interrupted" else table.status for table in tables)
+    said = f"{counted(len(tables), 'table')}: {', '.join(f'{count:,} {word}' for word, count in statuses.items())}."
+    if loads := [table for table in tables if isinstance(table, TableLoad)]:
+        said += f" Rows: {_changes(loads)}."
+    return said + (f" Not listed: {unlisted:,} with nothing to report." if 0 < unlisted < len(tables) else "")
+
+
+def _changes(loads: Sequence[TableLoad]) -> str:
+    kinds = ("inserted", "updated", "deleted")
+    return ", ".join(f"{sum(getattr(load, kind) for load in loads):,} {kind}" for kind in kinds)
 
 
 def _details(table: TableOutcome) -> list[str]:
     if isinstance(table, TableVerification):
         keys = ["(" + ", ".join(f"{name}={value}" for name, value in key.items()) + ")" for key in table.sample[:5]]
-        lines = [f"for example {' '.join(keys)}"] if keys else []
+        lines = [f"{'mended, ' * (table.status == 'repaired')}for example {' '.join(keys)}"] if keys else []
+        if table.status == "repaired":  # the causes describe a difference that is gone
+            return lines
         lines += [f"columns that differ: {', '.join(table.columns)}"] if table.columns else []
-        lines += [cause.message for cause in table.causes]
-        return lines + (["To mend it, run verify --repair."] if table.status == "drift" else [])
+        return lines + [cause.message for cause in table.causes]
+    if isinstance(table, TableStatus) and table.status == "loading":
+        return ["its first load is running or was cut short; the same sync command carries on with it"]
     if isinstance(table, TableStatus) and table.stale:
         return ["no sync has succeeded within --max-age" if table.last_success else "no sync has ever succeeded"]
     lines = [change.message for change in table.schema_changes] if isinstance(table, TableLoad | TablePlan) else []
     if isinstance(table, TableLoad) and table.load == "full" and table.track != "full":
-        lines += [] if str(table.reason).endswith("first load") else [f"read whole ({table.reason})"]
+        lines += [] if str(table.reason).endswith("first load") else [f"a full load ({table.reason})"]
     return lines
 
 
@@ -96,26 +114,9 @@ def _print_script(tables: Sequence[TablePreparation]) -> None:
             print("".join(f"{statement};\n" for statement in table.sql), end="", flush=True)
 
 
-def _print_findings(result: Examination) -> None:
-    found = [("source", finding) for finding in result.findings]
-    found += [(table.table, finding) for table in result.tables for finding in table.findings]
-    for subject, finding in sorted(found, key=lambda entry: entry[1].level != "risk"):
-        print(printable(f"{finding.level}: {subject}: {finding.message}"))
-        print(printable(f"  fix: {finding.fix}"))
-    if all(table.error for table in result.tables):
-        return
-    risks = sum(finding.level == "risk" for _, finding in found)
-    counts = (
-        (sum(not table.error for table in result.tables), "table"),
-        (risks, "risk"),
-        (len(found) - risks, "warning"),
-    )
-    print("Examined {}: {} of loss, {}.".format(*(f"{n:,} {noun}{'s' * (n != 1)}" for n, noun in counts)), flush=True)
-
-
 def print_result(result: Result[Any]) -> None:
     if isinstance(result, Examination):
-        _print_findings(result)
+        print_findings(result)
     elif isinstance(result, Status) and result.prometheus:
         return
     elif result.tables and isinstance(result.tables[0], TablePreparation):
@@ -123,7 +124,7 @@ def print_result(result: Result[Any]) -> None:
     elif any(table.status != "failed" or isinstance(table, TableStatus) for table in result.tables):
         _print_tables(result.tables)
     elif not result.tables and not result.error:
-        print("No table has been loaded into this target.")
+        say("No table has been loaded into this target.")
     checks = [table.verify for table in result.tables if isinstance(table, TableLoad) and table.verify]
     if checks:
         print()
@@ -140,7 +141,8 @@ def _print_history(table: TableStatus) -> None:
         return
     print("the newest run first")
     names = ("started_at", "command", "status", "load", "read", "inserted", "updated", "deleted", "seconds")
-    print_table([*names, "notes"], [[*(getattr(run, name) for name in names), _notes(run)] for run in table.history])
+    rows = [[*(getattr(run, name) for name in names), _notes(run)] for run in table.history]
+    print_table([*names, "notes"], rows, lesser=("seconds", "load", "read"))
 
 
 def _notes(run: Run) -> str:
@@ -155,22 +157,6 @@ def _notes(run: Run) -> str:
 def print_round(result: Result[TableLoad]) -> None:
     """A line for each table that a round of `--follow` changed."""
     for table in result.tables:
-        if table.inserted or table.updated or table.deleted or table.schema_changes:
-            counts = f"{table.inserted:,} inserted, {table.updated:,} updated, {table.deleted:,} deleted"
-            said = "; ".join([counts, *_details(table)])
-            print(printable(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {table.table}: {said}"), flush=True)
-
-
-def print_problems(result: Result[Any]) -> None:
-    """Each message once, with all the tables that it is about."""
-    about: dict[tuple[str, str], list[str]] = defaultdict(list)
-    for table in result.tables:
-        for warning in table.warnings:
-            about["warning", warning.message].append(table.table)
-    for table in result.tables:
-        if table.error:
-            about["error", table.error].append(table.table)
-    for (level, message), names in about.items():
-        complain(f"{level}: {', '.join(names[:5])}{f' and {len(names) - 5} more' if names[5:] else ''}: {message}")
-    if result.error and not any(table.error for table in result.tables):
-        complain(f"error: {result.error}")
+        if table.status == "ok" and _is_news(table):
+            said = "; ".join([_changes([table]), *_details(table)])
+            say(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {table.table}: {said}")

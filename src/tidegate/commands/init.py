@@ -22,7 +22,7 @@ _CHANGE_STAMP = re.compile(r"updat|modif|chang|edit", re.IGNORECASE)
 _VERSION = re.compile(r"row_?version", re.IGNORECASE)
 
 _HEAD = """\
-# `tidegate plan` shows what this pipeline would do, and `tidegate sync` does it.
+# `tidegate plan` shows what this file would do, and `tidegate sync` does it.
 # For completion in an editor, run `tidegate json-schema > tidegate.schema.json`
 # and start this file with the line
 #   "# yaml-language-server: $schema=tidegate.schema.json"
