@@ -4,6 +4,7 @@ import shutil
 import signal
 from contextlib import contextmanager
 
+import pyarrow.parquet as pq
 import pytest
 from deltalake import DeltaTable
 from pyarrow.fs import FileSelector
@@ -151,6 +152,22 @@ def test_the_state_is_in_the_table_and_survives_all_upkeep(orders, lake):
     assert not (lake.path / "orders/_delta_log" / f"{1:020}.json").exists()
     assert [one.watermark for one in tidegate.status(lake.url).tables] == [watermark]
     assert sync(orders, lake, **CURSOR).read == 0
+
+
+def test_the_stored_layout_is_the_one_that_later_releases_must_open(orders, lake):
+    for _ in range(2):
+        sync(orders, lake)
+    token = lake.table("orders").transaction_version("tidegate")
+    state = pq.read_table(lake.path / f"orders/_tidegate_state/{token}.parquet")
+    assert (token >> 24, state.schema.metadata) == (2, {b"token": str(token).encode(), b"version": b"1"})
+    assert " ".join(state.column_names) == (
+        "pipeline table_schema table_name watermark status last_success error error_code last_failure format_version"
+        " version runs position details"
+    )
+    assert state.select(["table_schema", "table_name"]).to_pylist() == [
+        {"table_schema": "main", "table_name": "orders"}
+    ]
+    assert pq.read_table(lake.path / "_tidegate_state/orders/state.parquet").equals(state, check_metadata=True)
 
 
 def test_a_table_that_was_restored_or_removed_is_loaded_again(orders, lake):
