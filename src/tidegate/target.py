@@ -180,11 +180,9 @@ class Transaction(Snapshot):
         """Says how many rows it inserted, and how many it updated."""
         changed = f"{rows.match} AND {self.dialect.differ(rows.compared, 't', 's')} AND {rows.allowed}"
         updated = self.update(table, rows.values, changed, rows.stage)
-        inserted = self.execute(
-            f"INSERT INTO {self.relation(table)} ({listed(rows.values)}) SELECT {', '.join(rows.values.values())}"
-            f" FROM {rows.stage} AS s WHERE NOT EXISTS (SELECT 1 FROM {rows.keys} AS t WHERE {rows.match})"
-        )
-        return inserted, updated
+        absent = f"NOT EXISTS (SELECT 1 FROM {rows.keys} AS t WHERE {rows.match})"
+        query = f"SELECT {', '.join(rows.values.values())} FROM {rows.stage} AS s WHERE {absent}"
+        return self.insert(self.relation(table), list(rows.values), query), updated
 
 
 class Target(Source):

@@ -21,7 +21,7 @@ from tidegate.filters import EVERYTHING, Filter
 from tidegate.ranged import is_stage
 from tidegate.schema import Column, Table, TableName
 from tidegate.source import Snapshot
-from tidegate.target import Alteration, Index, Upsert
+from tidegate.target import Alteration, Index, Transaction, Upsert
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -127,11 +127,7 @@ class DeltaSession(DuckDBSession):
 
     def upsert(self, table: Table, rows: Upsert) -> tuple[int, int]:
         """DuckDB's own needs a row's `rowid`."""
-        changed = f"{rows.match} AND {self.dialect.differ(rows.compared, 't', 's')} AND {rows.allowed}"
-        updated = self.update(table, rows.values, changed, rows.stage)
-        absent = f"NOT EXISTS (SELECT 1 FROM {rows.keys} AS t WHERE {rows.match})"
-        query = f"SELECT {', '.join(rows.values.values())} FROM {rows.stage} AS s WHERE {absent}"
-        return self.insert(self.relation(table), list(rows.values), query), updated
+        return Transaction.upsert(self, table, rows)
 
     def ensure_schema(self, name: str) -> None:
         """A schema is only the start of a folder's name."""
