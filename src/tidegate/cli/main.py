@@ -74,7 +74,10 @@ def execute(given: argparse.Namespace) -> Result[Any] | None:
         result: Result[Any] = function(call, progress)
     if isinstance(result, Status) and result.prometheus and given.output in (None, "-"):
         output.print_document(result.prometheus)
-    return None if rounds.printed else result
+    if rounds.printed:  # so a signal ended it
+        terminal.leave_echo()
+        return None
+    return result
 
 
 def _document(given: argparse.Namespace) -> None:
@@ -139,8 +142,7 @@ def _run(words: list[str]) -> tuple[Result[Any] | None, int]:
         result = execute(given)
         return result, 0 if result is None or result.status == "ok" else 3
     except KeyboardInterrupt as stop:
-        if sys.stderr.isatty():
-            print(file=sys.stderr)  # past the ^C that the terminal echoed
+        terminal.leave_echo()
         if "--follow" in words and "sync" in words:  # a signal is how it ends
             return None, 0
         tables = stop.result.tables if hasattr(stop, "result") else []

@@ -30,6 +30,12 @@ def styled(text: str, style: str | None, stream: TextIO) -> str:
     return text if is_plain else f"\x1b[{_STYLES[str(style)]}m{text}\x1b[0m"
 
 
+def leave_echo() -> None:
+    """Go past the ^C that a terminal shows."""
+    if sys.stderr.isatty():
+        print(file=sys.stderr)
+
+
 def printable(text: str) -> str:
     """Names and values come from the source, and must not steer the terminal."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
