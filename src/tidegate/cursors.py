@@ -10,7 +10,7 @@ from zoneinfo import ZoneInfo
 
 from tidegate.errors import UsageError
 from tidegate.filters import EVERYTHING, Compare, Filter, IsNull, Operator, Value, all_of, any_of
-from tidegate.options import duration
+from tidegate.parsers import duration
 from tidegate.schema import MOMENTS, NUMBERS, TIMESTAMPS, Kind, Table
 from tidegate.source import CursorFacts, Snapshot
 

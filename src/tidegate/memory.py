@@ -17,7 +17,8 @@ from typing import Literal
 
 from tidegate.errors import LoadError, UsageError
 from tidegate.events import emit
-from tidegate.options import RunOptions, size
+from tidegate.options import RunOptions
+from tidegate.parsers import size
 
 MB = 10**6
 Role = Literal["write", "read", "scratch"]

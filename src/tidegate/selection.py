@@ -59,6 +59,7 @@ def no_match(pattern: Pattern, names: Iterable[TableName], default_schema: str, 
     hint = did_you_mean(pattern.text, shown) or (
         f" It has: {', '.join(shown[:12])}{', ...' * (len(shown) > 12)}." if shown else ""
     )
+    hint = " Name each table with its own -t." if "," in pattern.text else hint
     what = f'no table that matches "{pattern.text}"' if pattern.is_wild else f'no table "{pattern.text}"'
     return UsageError(f"{place} has {what}.{hint}", "no_such_table")
 

@@ -28,7 +28,7 @@ from tidegate.comparing.canon import canonical
 from tidegate.dialect import quote
 from tidegate.filters import EVERYTHING, IsNull
 from tidegate.layout import DELETED_AT, LOAD_ID, LOADED_AT
-from tidegate.options import History
+from tidegate.parsers import History
 from tidegate.pipeline import Pipeline, read_call
 from tidegate.progress import Progress
 from tidegate.results import Result, TableLoad

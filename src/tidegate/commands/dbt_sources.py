@@ -28,7 +28,7 @@ from tidegate.dialect import Dialect, quote
 from tidegate.errors import LoadError
 from tidegate.filters import IsNull
 from tidegate.layout import DELETED_AT, LOAD_ID, LOADED_AT
-from tidegate.options import History, duration
+from tidegate.parsers import History, duration
 from tidegate.pipeline import read_call
 from tidegate.runner import Runner
 from tidegate.schema import OWN_PREFIX, Table, TableName

@@ -11,7 +11,7 @@ from tidegate.commands.finding import Found
 from tidegate.commands.outcome import Outcome, conclude
 from tidegate.errors import BusyError, Error
 from tidegate.flow import Flow
-from tidegate.options import duration
+from tidegate.parsers import duration
 from tidegate.progress import Progress
 from tidegate.results import Result, TableLoad
 from tidegate.runner import Runner

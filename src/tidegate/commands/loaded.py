@@ -46,7 +46,8 @@ def pick_states(runner: Runner, wanted: Sequence[Pattern], pipeline: object) -> 
 def pick_loaded(runner: Runner, wanted: Sequence[Pattern], pipeline: object) -> list[State]:
     states = [state for state in pick_states(runner, wanted, pipeline) if state.details]
     if not states:
-        raise UsageError("No such table has been loaded into this target yet. Run sync first.", "never_loaded")
+        what = "No such table" if wanted else "No table"
+        raise UsageError(f"{what} has been fully loaded into this target yet. Run sync first.", "never_loaded")
     if runner.source.function:  # nothing ties a function to a table, and a repair from the wrong one would ruin it
         if not wanted:
             states = [state for state in states if state.details and state.details.source.engine == "function"]

@@ -9,7 +9,8 @@ from typing import TypeVar
 
 from tidegate.commands.loaded import pick_states
 from tidegate.commands.loading import state_schema
-from tidegate.options import StatusOptions, duration
+from tidegate.options import StatusOptions
+from tidegate.parsers import duration
 from tidegate.pipeline import Entry, Pipeline
 from tidegate.results import TableStatus
 from tidegate.runner import Runner

@@ -17,7 +17,7 @@ from weakref import WeakKeyDictionary
 
 from tidegate.errors import Error, LoadError, Transient
 from tidegate.events import emit
-from tidegate.options import duration
+from tidegate.parsers import duration
 from tidegate.runner import Runner
 from tidegate.spark import executor, shipping
 from tidegate.spark.executor import Site, Task

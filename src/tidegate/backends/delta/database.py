@@ -9,7 +9,8 @@ from tidegate.backends.delta.connection import Scratch
 from tidegate.backends.delta.dialect import DEFAULT_SCHEMA, STATE, DeltaDialect, folder_of
 from tidegate.backends.delta.session import DeltaSession
 from tidegate.backends.delta.storage import open_storage
-from tidegate.options import RunOptions, duration
+from tidegate.options import RunOptions
+from tidegate.parsers import duration
 from tidegate.schema import Column, Listed, Table, TableName
 from tidegate.source import CursorFacts, Identity
 from tidegate.target import Target

@@ -17,7 +17,8 @@ from tidegate.backends.files.stream import PLACE, Stream
 from tidegate.backends.files.views import Session, Shown, after
 from tidegate.dialect import quote
 from tidegate.errors import LoadError, Refusal, UsageError
-from tidegate.options import RunOptions, TableOptions, duration
+from tidegate.options import RunOptions, TableOptions
+from tidegate.parsers import duration
 from tidegate.results import Notice
 from tidegate.schema import Listed, TableName
 from tidegate.scratch import Folder

@@ -13,7 +13,8 @@ from tidegate.backends.mysql.dialect import MySQLDialect
 from tidegate.backends.mysql.reading import MySQLSnapshot
 from tidegate.backends.mysql.session import writing
 from tidegate.errors import without_password
-from tidegate.options import RunOptions, duration
+from tidegate.options import RunOptions
+from tidegate.parsers import duration
 from tidegate.schema import Column, Listed, Table
 from tidegate.source import CursorFacts, Identity, OpenTransactions
 from tidegate.target import Target, Transaction

@@ -38,6 +38,7 @@ _ALONE = "SET LOCAL statement_timeout = 0; SET LOCAL lock_timeout = '5s'; "
 _PASSING = re.compile("the database system is|too many c|remaining connection slots|closed the connection")
 _FIXES = {
     "42501": ("no_privilege", "Grant the role that privilege: SELECT in a source; CREATE and TEMPORARY in a target."),
+    "23502": ("database_error", "If the source has no such column, give it a default, or drop its NOT NULL."),
     "53100": ("disk_full", "Free some space on the server's disk, then run again."),
     "25006": ("read_only", "A target must be a primary that the role may write to."),
     "57014": ("cancelled", "The statement was cancelled on the server; run again."),

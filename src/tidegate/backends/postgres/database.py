@@ -15,7 +15,8 @@ from tidegate.backends.postgres.session import PostgresSession
 from tidegate.changes import Position
 from tidegate.errors import LoadError, Transient, UsageError, without_password
 from tidegate.filters import Filter
-from tidegate.options import RunOptions, duration
+from tidegate.options import RunOptions
+from tidegate.parsers import duration
 from tidegate.schema import Column, Listed, Table
 from tidegate.source import CursorFacts, Identity, OpenTransactions, Snapshot, VersionMark
 from tidegate.target import Target, Transaction
