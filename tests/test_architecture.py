@@ -44,7 +44,7 @@ def test_only_backends_know_a_database_by_name():
         "tidegate.cli.demo",
         "tidegate.comparing.ledger",
         "tidegate.transforms.running",
-        "tidegate.unchanged",
+        "tidegate.steps.unchanged",
     }
 
 

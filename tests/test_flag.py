@@ -9,7 +9,8 @@ import tidegate
 from tests.items import adding, each_engine, ids, make_items, run
 from tests.support.command import changes, cli, sync
 from tests.support.compare import assert_same
-from tidegate import failpoints, flags
+from tidegate import failpoints
+from tidegate.abilities import flags
 
 FLAG = {"flag": "synced", "deletes": "ignore"}
 TRIGGERS = {

@@ -17,7 +17,8 @@ from tests.items import CURSOR, adding, make_items, run
 from tests.support.command import cli, spawn, sync
 from tests.support.follower import Follower
 from tests.test_stored_formats import FLOWS, STORED
-from tidegate import runs, state
+from tidegate import state
+from tidegate.state import runs
 
 every_target = pytest.mark.parametrize("target", ["postgres", "duckdb", "sqlite", "mariadb"], indirect=True)
 

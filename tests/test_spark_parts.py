@@ -10,7 +10,7 @@ import tidegate
 from tests.support.command import sync
 from tidegate import spark
 from tidegate.errors import BusyError, conceal
-from tidegate.progress import Progress
+from tidegate.running.progress import Progress
 from tidegate.spark import verifying
 from tidegate.values import Misfit, Need
 

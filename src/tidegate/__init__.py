@@ -14,10 +14,8 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from tidegate import events as _events
 from tidegate.call import Call as _Call
 from tidegate.errors import BusyError, Error, LoadError, UsageError
-from tidegate.progress import Progress as _Progress
 from tidegate.results import (
     Examination,
     Finding,
@@ -33,6 +31,8 @@ from tidegate.results import (
     TableStatus,
     TableVerification,
 )
+from tidegate.running import events as _events
+from tidegate.running.progress import Progress as _Progress
 
 __version__ = "0.1.0"
 __all__ = [
@@ -100,7 +100,7 @@ def _run(command: Callable[[_Call, _Progress], _R], call: _Call) -> _R:
 
 
 def _written(command: Callable[[_Call], str], call: _Call) -> str:
-    from tidegate.documents import produce
+    from tidegate.commands.documents import produce
 
     return produce(command, call)
 

@@ -9,22 +9,22 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 
 from tidegate import failpoints, trackers
-from tidegate.applying import apply, reads_beyond_rows
 from tidegate.changes import Changes
 from tidegate.errors import Error, Remedied
-from tidegate.flow import Flow
-from tidegate.job import Job, begin
 from tidegate.modes import Landing
-from tidegate.progress import Progress
+from tidegate.planning.flow import Flow
+from tidegate.planning.job import Job, begin
+from tidegate.planning.shaping import describe
 from tidegate.ranged import own_states
 from tidegate.ranged.gate import Bulk, Gate
-from tidegate.reading import decide
-from tidegate.receipts import acknowledged, receipts_for
 from tidegate.results import Notice, TableLoad, TableVerification
+from tidegate.running.progress import Progress
 from tidegate.schema import TableName
-from tidegate.shaping import describe
 from tidegate.source import Snapshot, Source
 from tidegate.state import Details, StateWriter
+from tidegate.steps.applying import apply, reads_beyond_rows
+from tidegate.steps.reading import decide
+from tidegate.steps.receipts import acknowledged, receipts_for
 from tidegate.target import Target, Transaction
 from tidegate.trackers import Read
 from tidegate.values import Need
@@ -113,7 +113,7 @@ def load(
 def _quarantine(target: Transaction, schema: str, job: Job, changes: Changes) -> int:
     if changes.rejects is None:
         return 0
-    from tidegate import quarantine
+    from tidegate.state import quarantine
 
     return quarantine.keep(target, schema, job, changes.rejects())
 

@@ -19,7 +19,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from tidegate import engine, quarantine
+from tidegate import engine
 from tidegate.call import Address, Call
 from tidegate.commands.finding import entries_of, find_tables
 from tidegate.commands.loading import Request, load_group, read_states, state_schema
@@ -27,14 +27,14 @@ from tidegate.commands.sync import sync
 from tidegate.comparing.canon import canonical
 from tidegate.dialect import quote
 from tidegate.filters import EVERYTHING, IsNull
-from tidegate.layout import DELETED_AT, LOAD_ID, LOADED_AT
 from tidegate.parsers import History
 from tidegate.pipeline import Pipeline, read_call
-from tidegate.progress import Progress
+from tidegate.planning.layout import DELETED_AT, LOAD_ID, LOADED_AT
 from tidegate.results import Result, TableLoad
-from tidegate.runner import Runner
+from tidegate.running.progress import Progress
+from tidegate.running.runner import Runner
 from tidegate.schema import Column, TableName
-from tidegate.state import Details, State, StateWriter
+from tidegate.state import Details, State, StateWriter, quarantine
 
 __all__ = ["assert_equals_full_load", "assert_replay_changes_nothing"]
 

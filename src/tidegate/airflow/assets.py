@@ -17,7 +17,7 @@ from tidegate.backends import endpoint
 from tidegate.errors import UsageError, without_password
 from tidegate.pipeline import FILE_NAME, File, Section
 from tidegate.pipeline.reader import read_file
-from tidegate.selection import patterns
+from tidegate.planning.selection import patterns
 
 Changed = dict[str, dict[str, int]]  # each table's counts
 

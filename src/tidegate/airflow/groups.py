@@ -21,9 +21,9 @@ from tidegate.airflow.operators import SyncOperator, watermarks
 from tidegate.backends import endpoint
 from tidegate.errors import UsageError
 from tidegate.pipeline import FILE_NAME, File
+from tidegate.planning.selection import patterns
 from tidegate.results import TablePlan, TableStatus
 from tidegate.schema import TableName
-from tidegate.selection import patterns
 
 _OF_LOADS = ("outlets", "on_success_callback", "post_execute")  # they would tell of a load that the plan is not
 

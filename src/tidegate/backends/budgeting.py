@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from tidegate import memory
 from tidegate.backends import Access, Endpoint
 from tidegate.options import RunOptions
+from tidegate.running import memory
 
 
 def budget(

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from tidegate.cli.terminal import length, printable
-from tidegate.progress import Progress
 from tidegate.results import Result, TableLoad
+from tidegate.running.progress import Progress
 
 if TYPE_CHECKING:
     from rich.console import RenderableType

@@ -22,13 +22,13 @@ from tidegate.commands.outcome import Outcome, carrying_a_result, conclude, fail
 from tidegate.cursors import given_value, is_below, joint_facts, make_cursor
 from tidegate.errors import Error, UsageError
 from tidegate.filters import NOTHING, Value, all_of
-from tidegate.flow import Flow
-from tidegate.job import Job
 from tidegate.options import BackfillOptions
 from tidegate.pipeline import read_call
-from tidegate.progress import Progress
+from tidegate.planning.flow import Flow
+from tidegate.planning.job import Job
 from tidegate.results import Notice, Result, TableLoad
-from tidegate.runner import Link, Runner
+from tidegate.running.progress import Progress
+from tidegate.running.runner import Link, Runner
 from tidegate.schema import MOMENTS, NUMBERS
 from tidegate.source import Snapshot, Source
 from tidegate.trackers import Read

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tidegate import trackers
 from tidegate.errors import Refusal, UsageError
-from tidegate.job import Job
+from tidegate.planning.job import Job
 
 
 def require_same_reading(job: Job) -> None:

@@ -27,10 +27,10 @@ from tidegate.commands.watching import status_options
 from tidegate.dialect import Dialect, quote
 from tidegate.errors import LoadError
 from tidegate.filters import IsNull
-from tidegate.layout import DELETED_AT, LOAD_ID, LOADED_AT
 from tidegate.parsers import History, duration
 from tidegate.pipeline import read_call
-from tidegate.runner import Runner
+from tidegate.planning.layout import DELETED_AT, LOAD_ID, LOADED_AT
+from tidegate.running.runner import Runner
 from tidegate.schema import OWN_PREFIX, Table, TableName
 from tidegate.source import Snapshot
 from tidegate.state import Details, State

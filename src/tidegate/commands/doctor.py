@@ -7,19 +7,19 @@ from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from functools import partial
 
+from tidegate.abilities.examining import examine_source, examine_table, finding_of, warning
 from tidegate.call import Call
 from tidegate.commands.finding import Found, entries_of, find_tables
 from tidegate.commands.loaded import repeat_request
 from tidegate.commands.loading import Request, read_all_states
 from tidegate.commands.outcome import Outcome, carrying_a_result, conclude, failed
 from tidegate.errors import Error, UsageError
-from tidegate.examining import examine_source, examine_table, finding_of, warning
-from tidegate.flow import Flow
 from tidegate.pipeline import Pipeline, read_call
-from tidegate.progress import Progress
+from tidegate.planning.flow import Flow
 from tidegate.ranged import by_table
 from tidegate.results import Examination, Finding, Notice, TableExamination
-from tidegate.runner import Link, Runner
+from tidegate.running.progress import Progress
+from tidegate.running.runner import Link, Runner
 from tidegate.state import State
 
 # What stops a sync until the source is put right. Any other error is a failure of doctor itself.

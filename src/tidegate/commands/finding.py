@@ -9,14 +9,14 @@ from contextlib import closing, nullcontext, suppress
 from dataclasses import astuple, dataclass, replace
 
 from tidegate.commands.loading import Request, read_states
-from tidegate.conflicts import check_options, check_target
 from tidegate.errors import Error, LoadError, UsageError
-from tidegate.flow import Flow, target_name
-from tidegate.job import begin
 from tidegate.pipeline import Entry, Pipeline, Section
-from tidegate.runner import Runner
+from tidegate.planning.conflicts import check_options, check_target
+from tidegate.planning.flow import Flow, target_name
+from tidegate.planning.job import begin
+from tidegate.planning.selection import Pattern, no_match, patterns, select
+from tidegate.running.runner import Runner
 from tidegate.schema import OWN_PREFIX, Listed, TableName
-from tidegate.selection import Pattern, no_match, patterns, select
 from tidegate.state import State
 from tidegate.target import Target
 

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from tidegate.commands.finding import Found
 from tidegate.commands.outcome import Outcome, conclude
 from tidegate.errors import BusyError, Error
-from tidegate.flow import Flow
 from tidegate.parsers import duration
-from tidegate.progress import Progress
+from tidegate.planning.flow import Flow
 from tidegate.results import Result, TableLoad
-from tidegate.runner import Runner
+from tidegate.running.progress import Progress
+from tidegate.running.runner import Runner
 from tidegate.schema import TableName
 
 _POLL = 60.0

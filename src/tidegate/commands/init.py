@@ -14,9 +14,9 @@ from tidegate.call import Call
 from tidegate.errors import UsageError, without_password
 from tidegate.options import RunOptions
 from tidegate.pipeline import FILE_NAME, read_call
-from tidegate.runner import Runner
+from tidegate.planning.selection import patterns, select
+from tidegate.running.runner import Runner
 from tidegate.schema import TIMESTAMPS, Kind, Table
-from tidegate.selection import patterns, select
 
 _CHANGE_STAMP = re.compile(r"updat|modif|chang|edit", re.IGNORECASE)
 _VERSION = re.compile(r"row_?version", re.IGNORECASE)

@@ -9,19 +9,19 @@ from functools import partial
 from tidegate import engine
 from tidegate.changes import Position
 from tidegate.commands.loading import Request, read_all_states
-from tidegate.conflicts import check_options
 from tidegate.errors import Refusal, UsageError
 from tidegate.filters import EVERYTHING, Filter
-from tidegate.flow import Flow
-from tidegate.job import Job
 from tidegate.options import TableOptions
 from tidegate.pipeline import Pipeline
 from tidegate.pipeline.variables import expand
+from tidegate.planning.conflicts import check_options
+from tidegate.planning.flow import Flow
+from tidegate.planning.job import Job
+from tidegate.planning.selection import Pattern, no_match
 from tidegate.ranged import by_table
 from tidegate.ranged.gate import Bulk
-from tidegate.runner import Runner
+from tidegate.running.runner import Runner
 from tidegate.schema import TableName
-from tidegate.selection import Pattern, no_match
 from tidegate.source import Snapshot, Source
 from tidegate.state import Details, State
 from tidegate.trackers import Read, checksum

@@ -8,18 +8,19 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from tidegate import engine, events
+from tidegate import engine
 from tidegate.commands.outcome import Outcome, failed
 from tidegate.errors import BusyError, Error, FetchAll, FileHeld, LoadError, Refusal, UsageError
-from tidegate.flow import Flow
 from tidegate.options import TableOptions
-from tidegate.progress import Progress
+from tidegate.planning.flow import Flow
+from tidegate.planning.settling import resolve
 from tidegate.ranged import Postponed, is_stage
 from tidegate.readers import Reader
 from tidegate.results import TableLoad
-from tidegate.runner import Link, Runner
+from tidegate.running import events
+from tidegate.running.progress import Progress
+from tidegate.running.runner import Link, Runner
 from tidegate.schema import TableName
-from tidegate.settling import resolve
 from tidegate.source import Source
 from tidegate.state import State, StateStore, StateWriter
 from tidegate.target import Target

@@ -12,13 +12,13 @@ from tidegate.commands.loading import state_schema
 from tidegate.commands.outcome import Outcome, carrying_a_result, conclude, failed
 from tidegate.errors import Error, FetchAll
 from tidegate.filters import EVERYTHING, NOTHING, all_of
-from tidegate.flow import Flow
-from tidegate.job import Job, begin
 from tidegate.pipeline import read_call
-from tidegate.progress import Progress
+from tidegate.planning.flow import Flow
+from tidegate.planning.job import Job, begin
 from tidegate.ranged import splitting, stage_name
 from tidegate.results import Result, TablePlan
-from tidegate.runner import Link, Runner
+from tidegate.running.progress import Progress
+from tidegate.running.runner import Link, Runner
 from tidegate.schema import Table, TableName
 from tidegate.source import Snapshot
 from tidegate.state import StateStore

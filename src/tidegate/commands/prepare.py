@@ -5,20 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from tidegate.abilities.changelogs import Changelog
+from tidegate.abilities.preparing import Preparer, Script, noting
 from tidegate.call import Call
-from tidegate.changelogs import Changelog
 from tidegate.commands.finding import entries_of, narrow, pick
 from tidegate.commands.outcome import Outcome, carrying_a_result, conclude, failed
 from tidegate.cursors import make_cursor
 from tidegate.errors import Error, UsageError
 from tidegate.options import PrepareOptions, TableOptions
 from tidegate.pipeline import read_call
-from tidegate.preparing import Preparer, Script, noting
-from tidegate.progress import Progress
+from tidegate.planning.settling import choose_key
 from tidegate.results import Notice, Result, TablePreparation
-from tidegate.runner import Runner
+from tidegate.running.progress import Progress
+from tidegate.running.runner import Runner
 from tidegate.schema import MOMENTS, Table, TableName
-from tidegate.settling import choose_key
 from tidegate.source import Source
 
 _PREPARED = ("cursor", "log", "changelog")

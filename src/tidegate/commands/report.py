@@ -12,8 +12,8 @@ from tidegate.commands.watching import status_options, watch
 from tidegate.monitoring.page import Part, page, part
 from tidegate.pipeline import read_call
 from tidegate.results import TableStatus
-from tidegate.runs import VERIFIES_KEPT, RunReader
 from tidegate.state import RUNS_KEPT, State
+from tidegate.state.runs import VERIFIES_KEPT, RunReader
 
 
 def _name(target: Endpoint) -> str:

@@ -9,24 +9,24 @@ from dataclasses import replace
 from tidegate import trackers
 from tidegate.backends import endpoint
 from tidegate.call import Call
+from tidegate.commands.documents import write
 from tidegate.commands.loaded import pick_loaded, pick_states
 from tidegate.commands.loading import read_all_states, read_states, state_schema
 from tidegate.commands.outcome import carrying_a_result
 from tidegate.commands.watching import status_of, status_options, watch
 from tidegate.cursors import given_value, show
-from tidegate.documents import write
 from tidegate.errors import Error, LoadError, UsageError
 from tidegate.monitoring.metrics import Watched, metrics
 from tidegate.options import OutputOptions, ResetOptions
 from tidegate.pipeline import Pipeline, read_call
-from tidegate.progress import Progress
 from tidegate.ranged import stage_name
 from tidegate.ranged.depot import depot_of
 from tidegate.results import Notice, Result, Status, TableStatus
-from tidegate.runner import Runner
-from tidegate.runs import RunReader
+from tidegate.running.progress import Progress
+from tidegate.running.runner import Runner
 from tidegate.schema import Kind
 from tidegate.state import State, StateWriter
+from tidegate.state.runs import RunReader
 
 
 @carrying_a_result()

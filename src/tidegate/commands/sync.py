@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from tidegate import engine, events
+from tidegate import engine
 from tidegate.call import Call
 from tidegate.commands.finding import Found, check_names, entries_of, find_tables
 from tidegate.commands.loading import (
@@ -22,14 +22,15 @@ from tidegate.commands.loading import (
 )
 from tidegate.commands.outcome import Outcome, carrying_a_result, conclude
 from tidegate.errors import Blocked, BusyError, Error, LoadError, UsageError
-from tidegate.flow import Flow
 from tidegate.modes import Landing
 from tidegate.pipeline import Entry, Pipeline, read_call
-from tidegate.progress import Progress
+from tidegate.planning.flow import Flow
+from tidegate.planning.selection import Pattern
 from tidegate.results import Notice, Result, TableLoad, TableVerification
-from tidegate.runner import Link, Runner
+from tidegate.running import events
+from tidegate.running.progress import Progress
+from tidegate.running.runner import Link, Runner
 from tidegate.schema import OWN_PREFIX, TableName
-from tidegate.selection import Pattern
 from tidegate.source import Snapshot
 from tidegate.state import QUARANTINE, StateStore, StateWriter
 
@@ -89,7 +90,7 @@ def _pass_over_idle(runner: Runner, found: Sequence[Found]) -> dict[int, Outcome
     link, run = runner.link, runner.options
     if len(found) < _FEWEST_IDLE or run.atomic or run.verify or runner.target.is_lake:
         return {}
-    from tidegate import idling
+    from tidegate.steps import idling
 
     flows = [
         (one.request.into, one.flow) for one in found if isinstance(one.flow, Flow) and idling.may_be_idle(one.flow)
@@ -165,7 +166,7 @@ def _prepare(runner: Runner, requests: Sequence[Request]) -> None:
             transaction.ensure_schema(name)
         StateWriter(transaction, schema).create()
         if quarantines:
-            from tidegate import quarantine
+            from tidegate.state import quarantine
 
             quarantine.create(transaction, schema)
 

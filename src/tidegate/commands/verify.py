@@ -25,17 +25,17 @@ from tidegate.comparing import compare
 from tidegate.comparing.survey import Survey
 from tidegate.comparing.upcoming import taken_early, unless_copied, upcoming
 from tidegate.errors import BusyError, Error, LoadError, UsageError
-from tidegate.events import emit
 from tidegate.filters import EVERYTHING, NOTHING, Filter
-from tidegate.job import Job, begin
 from tidegate.options import VerifyOptions
 from tidegate.pipeline import Pipeline, read_call
-from tidegate.progress import Progress
+from tidegate.planning.job import Job, begin
 from tidegate.results import Result, TableVerification
-from tidegate.runner import Link, Runner
-from tidegate.runs import VerifyWriter
+from tidegate.running.events import emit
+from tidegate.running.progress import Progress
+from tidegate.running.runner import Link, Runner
 from tidegate.source import Snapshot, Source
 from tidegate.state import State, StateStore
+from tidegate.state.runs import VerifyWriter
 from tidegate.trackers import Read
 
 

@@ -13,10 +13,10 @@ from tidegate.options import StatusOptions
 from tidegate.parsers import duration
 from tidegate.pipeline import Entry, Pipeline
 from tidegate.results import TableStatus
-from tidegate.runner import Runner
-from tidegate.runs import RunReader
+from tidegate.running.runner import Runner
 from tidegate.schema import TableName
 from tidegate.state import State
+from tidegate.state.runs import RunReader
 
 T = TypeVar("T")
 

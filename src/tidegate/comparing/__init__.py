@@ -16,8 +16,8 @@ from tidegate.comparing.causes import explain
 from tidegate.comparing.ledger import Difference, Ledger, Tally, open_ledger
 from tidegate.comparing.pending import named_rows
 from tidegate.filters import EVERYTHING, NOTHING, Filter, Ranges, all_of, any_of, in_ranges
-from tidegate.job import Job
-from tidegate.layout import DELETED_AT
+from tidegate.planning.job import Job
+from tidegate.planning.layout import DELETED_AT
 from tidegate.results import Notice, TableVerification
 from tidegate.schema import Column, Table
 from tidegate.source import Snapshot

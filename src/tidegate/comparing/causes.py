@@ -11,7 +11,7 @@ from typing import Any
 from tidegate.comparing.ledger import Difference, Values
 from tidegate.cursors import Cursor, show
 from tidegate.filters import Value
-from tidegate.job import Job
+from tidegate.planning.job import Job
 from tidegate.results import Notice, TableVerification
 from tidegate.schema import Kind
 

@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
-from tidegate import memory
 from tidegate.backends.duckdb.connection import Connection
 from tidegate.backends.duckdb.dialect import DuckDBDialect
 from tidegate.changes import Batches, Rows
 from tidegate.comparing.canon import canonical, canonical_json
 from tidegate.filters import Ranges
-from tidegate.job import Job
+from tidegate.planning.job import Job
+from tidegate.running import memory
 from tidegate.schema import NUMBERS, TEXT, Column, Table
 
 Values = dict[str, str | None]

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from tidegate.dialect import quote
 from tidegate.filters import EVERYTHING, Compare, Filter, IsNull, all_of, any_of, in_ranges
-from tidegate.job import Job
+from tidegate.planning.job import Job
 from tidegate.schema import Kind
 from tidegate.source import Snapshot
 from tidegate.trackers.ranges import integer_key, portable_ranges

@@ -9,7 +9,7 @@ from dataclasses import replace
 import pyarrow as pa
 
 from tidegate.changes import DELETE, MOVED, TRUNCATE, UPSERT, Batches, Changes, Events, Rows
-from tidegate.job import Job
+from tidegate.planning.job import Job
 
 
 def named_rows(job: Job, changes: Changes) -> Iterator[Rows | None]:

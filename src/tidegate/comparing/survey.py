@@ -10,7 +10,7 @@ from tidegate.comparing import EXAMINED, MOST_KEYS, Comparison, Sifted, not_comp
 from tidegate.comparing.causes import explain
 from tidegate.comparing.ledger import Difference
 from tidegate.filters import EVERYTHING, Filter, InRanges, Ranges
-from tidegate.job import Job
+from tidegate.planning.job import Job
 from tidegate.results import TableVerification
 
 _COUNTS = ("source_rows", "target_rows", "missing", "extra", "different", "pending")

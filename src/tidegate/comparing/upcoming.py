@@ -8,7 +8,7 @@ from tidegate import trackers
 from tidegate.changes import Changes
 from tidegate.errors import Refusal
 from tidegate.filters import EVERYTHING, NOTHING
-from tidegate.job import Job
+from tidegate.planning.job import Job
 from tidegate.source import Snapshot, Source
 from tidegate.trackers import Read
 

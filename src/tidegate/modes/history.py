@@ -6,9 +6,9 @@ from tidegate.changes import Counts
 from tidegate.dialect import quote
 from tidegate.errors import Refusal
 from tidegate.filters import Filter
-from tidegate.layout import DELETED_AT, Mapped
 from tidegate.modes.landing import Landing
 from tidegate.modes.merge import Merge
+from tidegate.planning.layout import DELETED_AT, Mapped
 from tidegate.schema import Kind
 
 

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 
 from tidegate.dialect import listed, quote
 from tidegate.filters import Filter
-from tidegate.flow import Flow
-from tidegate.job import Job
-from tidegate.layout import LOAD_ID, LOADED_AT
+from tidegate.planning.flow import Flow
+from tidegate.planning.job import Job
+from tidegate.planning.layout import LOAD_ID, LOADED_AT
 from tidegate.schema import Column, Table
 from tidegate.target import Transaction
 

@@ -8,8 +8,8 @@ from tidegate.changes import Counts
 from tidegate.dialect import listed, quote
 from tidegate.errors import LoadError, Refusal
 from tidegate.filters import NOTHING, Filter, all_of
-from tidegate.layout import DELETED_AT
 from tidegate.modes.landing import Landing
+from tidegate.planning.layout import DELETED_AT
 from tidegate.target import Upsert
 
 

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from tidegate.changes import Counts
 from tidegate.dialect import listed, quote
-from tidegate.layout import DELETED_AT
 from tidegate.modes.history import History
 from tidegate.modes.landing import COMMIT, ORDER, TIME, Staged
+from tidegate.planning.layout import DELETED_AT
 from tidegate.schema import Column
 
 _CLOSED, _CURRENT = -2, -1  # the order of the table's own states

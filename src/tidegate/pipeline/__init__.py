@@ -8,10 +8,10 @@ from dataclasses import dataclass, field, replace
 
 from tidegate.backends import Endpoint, endpoint
 from tidegate.call import Call
-from tidegate.conflicts import check_options
 from tidegate.errors import UsageError
 from tidegate.options import ACCEPTED, RunOptions, TableOptions, reject_unknown
-from tidegate.selection import Pattern, patterns
+from tidegate.planning.conflicts import check_options
+from tidegate.planning.selection import Pattern, patterns
 
 FILE_NAME = "tidegate.yaml"
 

@@ -18,7 +18,7 @@ from tidegate.schema import OWN_PREFIX, TableName
 from tidegate.state import State, StateStore
 
 if TYPE_CHECKING:
-    from tidegate.job import Job
+    from tidegate.planning.job import Job
 
 LOAD = "load"  # where the stage's position keeps what the stage is for, beside what its tracker keeps
 _PREFIX = f"{OWN_PREFIX}load_"

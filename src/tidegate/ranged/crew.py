@@ -8,8 +8,8 @@ from typing import Protocol
 
 from tidegate.ranged.depot import Part
 from tidegate.ranged.errand import Altered, Errand, carry
-from tidegate.runner import Runner
-from tidegate.transfer import Advance
+from tidegate.running.runner import Runner
+from tidegate.steps.transfer import Advance
 
 
 class Crew(Protocol):

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from tidegate import failpoints, transfer
+from tidegate import failpoints
 from tidegate.errors import Remedied
 from tidegate.filters import Filter, Ranges, all_of
-from tidegate.layout import Layout
+from tidegate.planning.layout import Layout
 from tidegate.ranged.depot import Part, Stage, depot_of
 from tidegate.ranged.splitting import within
 from tidegate.schema import Table
 from tidegate.source import Source
+from tidegate.steps import transfer
 from tidegate.target import Target
 from tidegate.trackers import checksum
 

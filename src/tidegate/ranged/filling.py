@@ -12,10 +12,8 @@ from dataclasses import astuple, dataclass, replace
 from tidegate import trackers
 from tidegate.changes import Position
 from tidegate.errors import Error
-from tidegate.events import emit
 from tidegate.filters import Filter, all_of
-from tidegate.job import Job
-from tidegate.progress import Progress
+from tidegate.planning.job import Job
 from tidegate.ranged import LOAD, stage_name
 from tidegate.ranged.crew import crew_of
 from tidegate.ranged.depot import Part, Stage, depot_of, is_complete, superseded
@@ -24,7 +22,9 @@ from tidegate.ranged.mirror import mirror, signature
 from tidegate.ranged.publishing import Filled, release
 from tidegate.ranged.splitting import next_part, split_key
 from tidegate.results import TableLoad
-from tidegate.runner import Link, Runner
+from tidegate.running.events import emit
+from tidegate.running.progress import Progress
+from tidegate.running.runner import Link, Runner
 from tidegate.schema import TableName
 from tidegate.source import Source
 from tidegate.state import State, StateWriter

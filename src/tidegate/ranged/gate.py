@@ -6,19 +6,19 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from tidegate.applying import Ready
 from tidegate.changes import Changes
 from tidegate.filters import EVERYTHING, Filter
-from tidegate.job import Job
 from tidegate.options import RunOptions
+from tidegate.planning.job import Job
 from tidegate.ranged import Postponed
-from tidegate.receipts import Receipt
 from tidegate.results import Notice
 from tidegate.source import Snapshot, Source
 from tidegate.state import State, StateWriter
+from tidegate.steps.applying import Ready
+from tidegate.steps.receipts import Receipt
+from tidegate.steps.transfer import Advance
 from tidegate.target import Target, Transaction
 from tidegate.trackers import Read
-from tidegate.transfer import Advance
 
 if TYPE_CHECKING:
     from tidegate.ranged.publishing import Filled

@@ -6,11 +6,11 @@ import hashlib
 from dataclasses import replace
 
 from tidegate.filters import EVERYTHING, Filter, Raw, all_of
-from tidegate.flow import Flow
-from tidegate.job import Job
+from tidegate.planning.flow import Flow
+from tidegate.planning.job import Job
+from tidegate.planning.shaping import may_drift
 from tidegate.ranged import stage_name
 from tidegate.ranged.splitting import split_key
-from tidegate.shaping import may_drift
 from tidegate.source import Source
 from tidegate.state import State
 

@@ -6,21 +6,22 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 
-from tidegate import trackers, transfer
-from tidegate.applying import Ready, apply
+from tidegate import trackers
 from tidegate.changes import Changes
 from tidegate.errors import Remedied
 from tidegate.filters import Filter, Raw, all_of
-from tidegate.job import Job
+from tidegate.planning.job import Job
 from tidegate.ranged import LOAD, stage_name
 from tidegate.ranged.depot import Stage, depot_of, is_complete
 from tidegate.ranged.mirror import mirror, signature
 from tidegate.readers import Reader
-from tidegate.reading import decide
 from tidegate.results import Notice
 from tidegate.schema import TableName
 from tidegate.source import Snapshot, Source
 from tidegate.state import State, StateWriter
+from tidegate.steps import transfer
+from tidegate.steps.applying import Ready, apply
+from tidegate.steps.reading import decide
 from tidegate.target import Target, Transaction
 from tidegate.trackers import checksum
 

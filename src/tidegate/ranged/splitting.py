@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from tidegate.dialect import listed, quote
 from tidegate.filters import EVERYTHING, Filter, Raw, all_of
-from tidegate.job import Job
 from tidegate.options import RunOptions
+from tidegate.planning.job import Job
 from tidegate.ranged.depot import Bound, Part
 from tidegate.results import Notice
 from tidegate.schema import MOMENTS, Kind, Table

@@ -14,7 +14,7 @@ from tidegate.errors import UsageError, missing_extra
 
 if TYPE_CHECKING:
     from tidegate.ranged.crew import Crew
-    from tidegate.runner import Runner
+    from tidegate.running.runner import Runner
 
 _SOURCES = ("postgres", "mysql")
 _TARGETS = ("postgres", "delta")

@@ -16,9 +16,9 @@ from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 from tidegate.errors import Error, LoadError, Transient
-from tidegate.events import emit
 from tidegate.parsers import duration
-from tidegate.runner import Runner
+from tidegate.running.events import emit
+from tidegate.running.runner import Runner
 from tidegate.spark import executor, shipping
 from tidegate.spark.executor import Site, Task
 from tidegate.spark.session import cause, session

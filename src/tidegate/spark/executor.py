@@ -9,10 +9,10 @@ from typing import TypeVar
 from tidegate.backends import Endpoint
 from tidegate.errors import Blocked, Error, LoadError, Remedied, Unreachable
 from tidegate.options import RunOptions
-from tidegate.progress import Progress
-from tidegate.runner import End, Runner
+from tidegate.running.progress import Progress
+from tidegate.running.runner import End, Runner
 from tidegate.source import Identity
-from tidegate.transfer import Advance
+from tidegate.steps.transfer import Advance
 
 R = TypeVar("R")
 Task = Callable[[Runner, Advance], R]

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from contextlib import closing
 from functools import partial
 
-from tidegate.pacing import unpaced
 from tidegate.ranged.depot import Part
 from tidegate.ranged.errand import Errand, carry
-from tidegate.runner import Runner
+from tidegate.running.pacing import unpaced
+from tidegate.running.runner import Runner
 from tidegate.spark.cluster import Cluster
-from tidegate.transfer import Advance
+from tidegate.steps.transfer import Advance
 
 
 class Executors:

@@ -21,15 +21,15 @@ from tidegate.comparing.parts import split
 from tidegate.comparing.survey import Survey, of_judged, of_sifted
 from tidegate.comparing.upcoming import unless_copied
 from tidegate.filters import NOTHING, Filter
-from tidegate.flow import Flow
-from tidegate.job import Job, begin
-from tidegate.progress import Progress
-from tidegate.runner import Link, Runner
+from tidegate.planning.flow import Flow
+from tidegate.planning.job import Job, begin
+from tidegate.running.progress import Progress
+from tidegate.running.runner import Link, Runner
 from tidegate.schema import Table, TableName
 from tidegate.source import Snapshot
 from tidegate.spark.cluster import cluster_of
 from tidegate.state import StateStore
-from tidegate.transfer import Advance
+from tidegate.steps.transfer import Advance
 
 _ANSWER_ANYWHERE = ("cursor", "xmin", "flag", "full")
 

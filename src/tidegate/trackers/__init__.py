@@ -20,8 +20,8 @@ from importlib import import_module
 from typing import Any
 
 from tidegate.changes import Changes, Position
-from tidegate.flow import Flow
-from tidegate.job import Job
+from tidegate.planning.flow import Flow
+from tidegate.planning.job import Job
 from tidegate.readers import Reader
 from tidegate.schema import Table
 from tidegate.source import Snapshot, Source

@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from tidegate.changelogs import REMEDY, Backlog, Changelog, Setup, Subscriber
+from tidegate.abilities.changelogs import REMEDY, Backlog, Changelog, Setup, Subscriber
 from tidegate.changes import Changes
 from tidegate.dialect import listed, quote
 from tidegate.errors import LoadError, UsageError
 from tidegate.filters import EVERYTHING, NOTHING, IsNull, Raw, any_of
-from tidegate.flow import Flow
-from tidegate.job import Job
+from tidegate.planning.flow import Flow
+from tidegate.planning.job import Job
 from tidegate.readers import Reader
 from tidegate.results import Notice
 from tidegate.schema import OWN_PREFIX, Table, TableName

@@ -10,7 +10,7 @@ from zlib import crc32
 
 from tidegate.changes import Changes, Position
 from tidegate.filters import EVERYTHING, NOTHING, Filter, Ranges, in_ranges
-from tidegate.job import Job
+from tidegate.planning.job import Job
 from tidegate.schema import Column, Table
 from tidegate.source import Snapshot, Source
 from tidegate.trackers.ranges import even_ranges, hashed_ranges, is_shared, still_splits

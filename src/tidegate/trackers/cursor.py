@@ -15,7 +15,7 @@ from decimal import Decimal
 from tidegate.changes import Changes, Position
 from tidegate.cursors import Cursor, earlier, is_below, lowest, show
 from tidegate.filters import EVERYTHING, NOTHING, Filter, Ranges, Value, all_of, any_of
-from tidegate.job import Job
+from tidegate.planning.job import Job
 from tidegate.results import Notice
 from tidegate.schema import MOMENTS, NUMBERS, TIMESTAMPS, Kind
 from tidegate.source import Snapshot, Source, VersionMark

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from tidegate.changes import Changes
 from tidegate.dialect import Dialect, quote
 from tidegate.filters import EVERYTHING, NOTHING, Filter, Ranges, all_of, in_ranges
-from tidegate.job import Job
+from tidegate.planning.job import Job
 from tidegate.schema import Table
 from tidegate.source import Snapshot
 from tidegate.trackers.ranges import hashed_ranges, runs_of_keys

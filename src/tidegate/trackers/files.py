@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from tidegate.changes import Changes, Events, Position, Reject
 from tidegate.errors import FetchAll
 from tidegate.filters import NOTHING, Filter, Raw
-from tidegate.job import Job
+from tidegate.planning.job import Job
 from tidegate.schema import Table
 from tidegate.source import Fetch, Snapshot, Source
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
+from tidegate.abilities.flags import Flags
 from tidegate.changes import Changes
 from tidegate.errors import UsageError
 from tidegate.filters import EVERYTHING, NOTHING, Raw
-from tidegate.flags import Flags
-from tidegate.flow import Flow
-from tidegate.job import Job
+from tidegate.planning.flow import Flow
+from tidegate.planning.job import Job
 from tidegate.results import Notice
 from tidegate.schema import MOMENTS, Column, Kind
 from tidegate.source import Snapshot, Source

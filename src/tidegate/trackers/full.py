@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from tidegate.changes import Changes
 from tidegate.filters import EVERYTHING
-from tidegate.job import Job
+from tidegate.planning.job import Job
 from tidegate.source import Snapshot, Source
 
 

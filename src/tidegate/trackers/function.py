@@ -8,7 +8,7 @@ from tidegate.changes import Changes
 from tidegate.cursors import earlier, is_below, show
 from tidegate.errors import BusyError, FetchAll
 from tidegate.filters import Raw, all_of, any_of
-from tidegate.job import Job
+from tidegate.planning.job import Job
 from tidegate.source import Snapshot, Source
 from tidegate.trackers.cursor import credible
 

@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
 
+from tidegate.abilities.logs import Log, Passage
 from tidegate.changes import DELETE, Changes, Events, Rows
 from tidegate.errors import Refusal, UsageError
 from tidegate.filters import EVERYTHING, NOTHING, Filter, any_of
-from tidegate.flow import Flow
-from tidegate.job import Job
-from tidegate.logs import Log, Passage
+from tidegate.planning.flow import Flow
+from tidegate.planning.job import Job
 from tidegate.readers import Reader
 from tidegate.results import Notice
 from tidegate.schema import Table

@@ -9,13 +9,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from tidegate.abilities.topics import Haul, Stand, TopicFetch
 from tidegate.changes import Changes, Events
 from tidegate.errors import FetchAll, Refusal
 from tidegate.filters import EVERYTHING, NOTHING
-from tidegate.job import Job
+from tidegate.planning.job import Job
 from tidegate.results import Notice
 from tidegate.source import Snapshot, Source
-from tidegate.topics import Haul, Stand, TopicFetch
 
 IS_SEQUENTIAL = True
 _CUT = "Retention has removed the topic's oldest messages"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tidegate.dialect import Sha256Ranges
 from tidegate.filters import Ranges
-from tidegate.job import Job
+from tidegate.planning.job import Job
 from tidegate.schema import Kind, Table
 from tidegate.source import Snapshot
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from tidegate.changes import Changes
 from tidegate.errors import LoadError
 from tidegate.filters import EVERYTHING, NOTHING, any_of
-from tidegate.job import Job
+from tidegate.planning.job import Job
 from tidegate.source import Snapshot, Source
 
 

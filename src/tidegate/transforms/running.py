@@ -11,13 +11,13 @@ from typing import Any
 
 import pyarrow as pa
 
-from tidegate import memory
 from tidegate.backends.duckdb.connection import Connection
 from tidegate.backends.duckdb.dialect import DuckDBDialect
 from tidegate.backends.duckdb.session import DuckDBSession
 from tidegate.changes import Batches, Rows
 from tidegate.dialect import quote
 from tidegate.errors import LoadError, mask
+from tidegate.running import memory
 from tidegate.schema import TEXT, Column, Kind, Table, TableName
 from tidegate.transforms import Transform, name_of, rowwise
 from tidegate.values import Misfit

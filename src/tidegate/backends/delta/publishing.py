@@ -10,14 +10,14 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from tidegate import memory
 from tidegate.backends.delta import keeping, writing
 from tidegate.backends.delta.draft import Draft
 from tidegate.backends.delta.keeping import Saved
 from tidegate.backends.delta.log import DataFile, Edit, Version
 from tidegate.backends.duckdb.session import DuckDBSession
 from tidegate.errors import BusyError, Error
-from tidegate.events import emit
+from tidegate.running import memory
+from tidegate.running.events import emit
 
 _SMALL_FILES = 8  # so many in one partition are made into one
 _MOST_COMPACTED = 64  # by one run

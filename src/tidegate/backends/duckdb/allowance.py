@@ -6,9 +6,9 @@ import os
 import threading
 from contextlib import suppress
 
-from tidegate import memory
 from tidegate.errors import LoadError
-from tidegate.scratch import Folder
+from tidegate.running import memory
+from tidegate.running.scratch import Folder
 
 _PER_THREAD = 32 * memory.MB  # each holds part of a row group, which cannot spill
 _MOST = 10_000 * memory.MB

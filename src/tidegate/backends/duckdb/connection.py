@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING
 
 import duckdb
 
-from tidegate import memory
 from tidegate.backends import Access
 from tidegate.backends.connections import committing
 from tidegate.backends.duckdb import allowance, wide
 from tidegate.backends.duckdb.opening import open_file
 from tidegate.changes import BATCH_BYTES, Batches
 from tidegate.errors import BusyError, Error, LoadError, Remedied, Transient
+from tidegate.running import memory
+from tidegate.running.streams import evened
 from tidegate.source import Row
-from tidegate.streams import evened
 
 if TYPE_CHECKING:
     import pyarrow as pa

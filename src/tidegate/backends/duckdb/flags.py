@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from tidegate.abilities.changelogs import log_name
+from tidegate.abilities.flags import Flags
 from tidegate.backends.duckdb.database import DuckDB
-from tidegate.changelogs import log_name
 from tidegate.dialect import quote
-from tidegate.flags import Flags
 from tidegate.schema import Column, Table
 from tidegate.source import Snapshot
 

@@ -14,9 +14,9 @@ from tidegate.backends.duckdb.dialect import MISFIT, DuckDBDialect, column_of
 from tidegate.changes import Batches, Chunk
 from tidegate.dialect import listed, quote
 from tidegate.errors import LoadError, UsageError
+from tidegate.running.streams import read_ahead
 from tidegate.schema import NUMBERS, OWN_PREFIX, Column, Kind, Table, TableName
 from tidegate.source import Row
-from tidegate.streams import read_ahead
 from tidegate.target import Transaction, Upsert
 from tidegate.values import Misfit
 

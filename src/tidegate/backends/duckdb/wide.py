@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from tidegate.backends.duckdb.dialect import DuckDBDialect
 from tidegate.changes import BATCH_BYTES
 from tidegate.dialect import quote
-from tidegate.memory import MB
+from tidegate.running.memory import MB
 from tidegate.schema import OWN_PREFIX
 from tidegate.source import Row
 

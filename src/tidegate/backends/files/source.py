@@ -20,8 +20,8 @@ from tidegate.errors import LoadError, Refusal, UsageError
 from tidegate.options import RunOptions, TableOptions
 from tidegate.parsers import duration
 from tidegate.results import Notice
+from tidegate.running.scratch import Folder
 from tidegate.schema import Listed, TableName
-from tidegate.scratch import Folder
 from tidegate.source import Fetch, Identity
 from tidegate.state import LoadedColumn, State
 from tidegate.trackers.files import Delivery

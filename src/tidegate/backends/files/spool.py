@@ -14,8 +14,8 @@ from tidegate.backends.files.forms import IN_CSV
 from tidegate.backends.files.profiles import Profile
 from tidegate.backends.files.store import DATA_FILE
 from tidegate.backends.files.text import Part, Reading, blocks, unpacked
+from tidegate.running.streams import read_ahead
 from tidegate.schema import OWN_PREFIX, Column
-from tidegate.streams import read_ahead
 
 _BY_SUFFIX = {"jsonl": "jsonl", "ndjson": "jsonl", "json": "jsonl", "parquet": "parquet", "pq": "parquet"}
 

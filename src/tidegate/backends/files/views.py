@@ -11,8 +11,8 @@ from tidegate.backends.files.stream import PLACE, ROW_BITS, Stream
 from tidegate.changes import UPSERT, Batches, Chunk, Events, Rows
 from tidegate.dialect import listed, quote
 from tidegate.filters import EVERYTHING, Filter, Groups, Raw
+from tidegate.running.streams import read_ahead
 from tidegate.schema import OWN_PREFIX, Column, Table, TableName
-from tidegate.streams import read_ahead
 
 
 @dataclass(frozen=True)

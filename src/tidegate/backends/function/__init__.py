@@ -15,8 +15,8 @@ from tidegate.cursors import earlier, make_cursor
 from tidegate.errors import Error, LoadError, UsageError
 from tidegate.filters import Value
 from tidegate.options import RunOptions, TableOptions
+from tidegate.running.scratch import Folder
 from tidegate.schema import Kind, Listed, TableName
-from tidegate.scratch import Folder
 from tidegate.source import CursorFacts, Fetch, Identity
 from tidegate.state import State
 from tidegate.transforms import name_of

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import replace
 
+from tidegate.abilities.topics import Stand, TopicFetch
 from tidegate.backends import Access
 from tidegate.backends.duckdb.database import DuckDB
 from tidegate.backends.duckdb.session import DuckDBSession
@@ -19,11 +20,10 @@ from tidegate.dialect import quote
 from tidegate.errors import LoadError, UsageError
 from tidegate.options import RunOptions, TableOptions
 from tidegate.readers import Reader
+from tidegate.running.scratch import Folder
 from tidegate.schema import TEXT, Column, Listed, Table, TableName
-from tidegate.scratch import Folder
 from tidegate.source import Identity
 from tidegate.state import State
-from tidegate.topics import Stand, TopicFetch
 
 
 def connect(address: str, access: Access, options: RunOptions) -> Kafka:

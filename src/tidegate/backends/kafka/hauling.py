@@ -8,6 +8,7 @@ from contextlib import closing
 from dataclasses import astuple
 from functools import partial
 
+from tidegate.abilities.topics import Haul
 from tidegate.backends.kafka import mending
 from tidegate.backends.kafka.broker import Broker, Message
 from tidegate.backends.kafka.decoding import TOMBSTONE, Decoder
@@ -19,7 +20,6 @@ from tidegate.errors import LoadError
 from tidegate.options import TableOptions
 from tidegate.schema import Column
 from tidegate.state import Details
-from tidegate.topics import Haul
 
 _FIRST_LOOK_BACK = 256  # messages
 

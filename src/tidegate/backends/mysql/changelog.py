@@ -13,6 +13,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 
+from tidegate.abilities.changelogs import Backlog, Changelog, Setup, Subscriber, log_name
 from tidegate.backends.mysql import catalog, types
 from tidegate.backends.mysql import changelog_triggers as triggers
 from tidegate.backends.mysql.changelog_keys import unpacked
@@ -20,7 +21,6 @@ from tidegate.backends.mysql.changelog_triggers import BATCH, ID, IS_MARKER, Ins
 from tidegate.backends.mysql.connection import number_of
 from tidegate.backends.mysql.database import MySQL
 from tidegate.backends.mysql.definitions import Definition, account, qualified, ticked, traits_of
-from tidegate.changelogs import Backlog, Changelog, Setup, Subscriber, log_name
 from tidegate.changes import Position
 from tidegate.errors import LoadError
 from tidegate.results import Notice

@@ -6,13 +6,13 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
+from tidegate.abilities.examining import Examiner, risk, warning
 from tidegate.backends.mysql import catalog, log_settings
 from tidegate.backends.mysql.database import MySQL
 from tidegate.backends.mysql.definitions import Definition, qualified
 from tidegate.cursors import Cursor
 from tidegate.errors import LoadError
-from tidegate.examining import Examiner, risk, warning
-from tidegate.flow import Flow
+from tidegate.planning.flow import Flow
 from tidegate.results import Finding
 from tidegate.schema import Kind
 from tidegate.source import Row

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from itertools import islice
 
+from tidegate.abilities.flags import Disturbed, Flags
 from tidegate.backends.mysql import catalog
 from tidegate.backends.mysql.changelog_keys import packed, unpacked
 from tidegate.backends.mysql.connection import Connection
@@ -15,10 +16,9 @@ from tidegate.backends.mysql.definitions import account, qualified, ticked, trai
 from tidegate.dialect import listed, quote
 from tidegate.errors import LoadError
 from tidegate.filters import Raw
-from tidegate.flags import Disturbed, Flags
+from tidegate.running.spools import Spool
 from tidegate.schema import TEXT, Column, Table
 from tidegate.source import Snapshot
-from tidegate.spools import Spool
 
 _BY_KEY = 200  # rows a transaction; the server compares each with all of their keys
 _BY_SCAN = 50_000  # for a table with no key, which each transaction scans

@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from tidegate.abilities.examining import warning
 from tidegate.backends.mysql import activity
 from tidegate.backends.mysql.connection import Connection
 from tidegate.backends.mysql.definitions import Definition, account, ask
-from tidegate.examining import warning
 from tidegate.results import Finding
 from tidegate.schema import Table
 

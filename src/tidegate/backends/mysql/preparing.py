@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from itertools import count
 
+from tidegate.abilities.preparing import Preparer, Script, Step, noting, own_name
 from tidegate.backends.mysql import activity, catalog, log_settings
 from tidegate.backends.mysql.connection import number_of
 from tidegate.backends.mysql.database import MySQL
@@ -19,7 +20,6 @@ from tidegate.backends.mysql.definitions import (
     triggers_of,
 )
 from tidegate.errors import Error, LoadError
-from tidegate.preparing import Preparer, Script, Step, noting, own_name
 from tidegate.results import Notice
 from tidegate.schema import OWN_PREFIX, Kind, Table
 

@@ -7,7 +7,6 @@ from contextlib import closing
 from dataclasses import replace
 from itertools import chain
 
-from tidegate import memory
 from tidegate.backends.mysql import catalog, types
 from tidegate.backends.mysql.connection import Connection
 from tidegate.backends.mysql.dialect import MySQLDialect
@@ -17,9 +16,10 @@ from tidegate.changes import BATCH_BYTES, Batches, Chunk, Rows
 from tidegate.dialect import listed, quote
 from tidegate.errors import UsageError
 from tidegate.filters import EVERYTHING, Filter, Groups
+from tidegate.running import memory
+from tidegate.running.streams import read_ahead
 from tidegate.schema import Column, Kind, Table, TableName
 from tidegate.source import Row, Snapshot
-from tidegate.streams import read_ahead
 
 
 class MySQLSnapshot(Snapshot):

@@ -17,8 +17,8 @@ from tidegate.backends.mysql.stages import Stages
 from tidegate.changes import Chunk
 from tidegate.dialect import listed, quote
 from tidegate.errors import Error, LoadError, Refusal
+from tidegate.running.streams import read_ahead
 from tidegate.schema import OWN_PREFIX, Column, Table, TableName
-from tidegate.streams import read_ahead
 from tidegate.target import Alteration, Index, Transaction, being_loaded
 
 if TYPE_CHECKING:

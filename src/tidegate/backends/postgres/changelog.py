@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
+from tidegate.abilities.changelogs import PREFIX, REMEDY, Backlog, Changelog, Setup, Subscriber
 from tidegate.backends.postgres import changelog_triggers as triggers
 from tidegate.backends.postgres.changelog_triggers import Installed, Part
 from tidegate.backends.postgres.database import Postgres
-from tidegate.changelogs import PREFIX, REMEDY, Backlog, Changelog, Setup, Subscriber
 from tidegate.changes import Position
 from tidegate.dialect import quote
 from tidegate.errors import LoadError, Transient

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tidegate.abilities.changelogs import PREFIX, log_name
 from tidegate.backends.postgres import catalog
 from tidegate.backends.postgres.connection import Connection
 from tidegate.backends.postgres.dialect import PostgresDialect
-from tidegate.changelogs import PREFIX, log_name
 from tidegate.dialect import quote
 from tidegate.schema import Table, TableName
 

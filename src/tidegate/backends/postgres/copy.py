@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING, Any
 import psycopg
 from psycopg import pq
 
-from tidegate import memory
 from tidegate.backends.postgres.connection import Connection, log
 from tidegate.changes import BATCH_BYTES, Batches, Chunk
+from tidegate.running import memory
+from tidegate.running.streams import read_ahead
 from tidegate.schema import Column
-from tidegate.streams import read_ahead
 from tidegate.values import text
 
 if TYPE_CHECKING:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator, Sequence
 
+from tidegate.abilities.examining import Examiner, risk, warning
 from tidegate.backends.postgres import examining_log, stamping
 from tidegate.backends.postgres.catalog import oid_of
 from tidegate.backends.postgres.database import Postgres
 from tidegate.cursors import Cursor
-from tidegate.examining import Examiner, risk, warning
-from tidegate.flow import Flow
+from tidegate.planning.flow import Flow
 from tidegate.results import Finding
 from tidegate.schema import NUMBERS, Kind, Table
 from tidegate.source import Row

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from tidegate.abilities.examining import finding_of, risk, warning
 from tidegate.backends.postgres import publishing
 from tidegate.backends.postgres.connection import Connection
 from tidegate.backends.postgres.log import publication, slots
 from tidegate.backends.postgres.replica_identity import identities
 from tidegate.errors import LoadError
-from tidegate.examining import finding_of, risk, warning
-from tidegate.flow import Flow
+from tidegate.planning.flow import Flow
 from tidegate.results import Finding, Notice
 from tidegate.state import State
 

@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from itertools import islice
 
+from tidegate.abilities.flags import BATCH_ROWS, Disturbed, Flags
 from tidegate.backends.postgres import catalog
 from tidegate.backends.postgres.database import Postgres
 from tidegate.dialect import quote
 from tidegate.errors import LoadError
-from tidegate.flags import BATCH_ROWS, Disturbed, Flags
 from tidegate.schema import TEXT, Column, Table
 from tidegate.source import Snapshot
 

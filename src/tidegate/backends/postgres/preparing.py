@@ -6,11 +6,11 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
+from tidegate.abilities.preparing import Preparer, Script, Step
 from tidegate.backends.postgres import publishing, stamping
 from tidegate.backends.postgres.database import Postgres
 from tidegate.backends.postgres.family import locked
 from tidegate.errors import Error, LoadError, Transient
-from tidegate.preparing import Preparer, Script, Step
 from tidegate.schema import Table
 
 log = logging.getLogger("tidegate.sql")

@@ -9,11 +9,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tidegate.abilities.preparing import Script, noting
 from tidegate.backends.postgres.connection import Connection
 from tidegate.backends.postgres.family import Relative, dialect, dollar_quoted, family, locked, oids
 from tidegate.backends.postgres.replica_identity import Identity, identities
 from tidegate.errors import BusyError, Refusal
-from tidegate.preparing import Script, noting
 from tidegate.schema import Table
 
 WAL_LEVEL_FIX = (

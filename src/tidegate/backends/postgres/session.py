@@ -15,9 +15,9 @@ from tidegate.changes import Batches, Chunk
 from tidegate.dialect import listed, quote
 from tidegate.errors import LoadError, Transient, UsageError
 from tidegate.filters import NOTHING, Filter, Ranges
+from tidegate.running.streams import read_ahead
 from tidegate.schema import NUMBERS, OWN_PREFIX, Column, Kind, Table, TableName, Type
 from tidegate.source import Row
-from tidegate.streams import read_ahead
 from tidegate.target import Index, Transaction, being_loaded, index_name
 
 if TYPE_CHECKING:

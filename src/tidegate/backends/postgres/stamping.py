@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, replace
 
+from tidegate.abilities.preparing import Script, Step, noting, own_name
 from tidegate.backends.postgres.catalog import cursor_facts
 from tidegate.backends.postgres.connection import Connection
 from tidegate.backends.postgres.family import Relative, dialect, dollar_quoted, family, locked, oids
 from tidegate.dialect import quote
 from tidegate.errors import Refusal
-from tidegate.preparing import Script, Step, noting, own_name
 from tidegate.schema import OWN_PREFIX, Table, TableName
 
 _ADDED = "When the row was last written. Added by tidegate prepare, and dropped by its --undo."

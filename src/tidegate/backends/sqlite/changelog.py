@@ -11,10 +11,10 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from tidegate.abilities.changelogs import REMEDY, Backlog, Changelog, Setup, Subscriber, log_name
 from tidegate.backends.sqlite import changelog_triggers as triggers
 from tidegate.backends.sqlite.changelog_triggers import NONCE, VERSION
 from tidegate.backends.sqlite.database import SQLite
-from tidegate.changelogs import REMEDY, Backlog, Changelog, Setup, Subscriber, log_name
 from tidegate.changes import Position
 from tidegate.dialect import listed
 from tidegate.errors import FileHeld, LoadError

@@ -6,9 +6,9 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from tidegate.abilities.changelogs import PREFIX, log_name
 from tidegate.backends.sqlite.connection import Connection
 from tidegate.backends.sqlite.dialect import SQLiteDialect
-from tidegate.changelogs import PREFIX, log_name
 from tidegate.dialect import listed, quote
 from tidegate.schema import OWN_PREFIX, Table
 

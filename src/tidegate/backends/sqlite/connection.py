@@ -9,13 +9,13 @@ from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 
-from tidegate import memory
 from tidegate.backends import Access
 from tidegate.backends.connections import committing
 from tidegate.backends.sqlite import functions
 from tidegate.backends.sqlite.dialect import SQLiteDialect
 from tidegate.changes import BATCH_BYTES
 from tidegate.errors import Error, FileHeld, LoadError
+from tidegate.running import memory
 from tidegate.schema import Table
 from tidegate.source import Row
 

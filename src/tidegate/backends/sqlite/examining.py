@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 
+from tidegate.abilities.examining import Examiner, risk, warning
 from tidegate.backends.sqlite.database import SQLite
-from tidegate.examining import Examiner, risk, warning
-from tidegate.flow import Flow
+from tidegate.planning.flow import Flow
 from tidegate.results import Finding
 from tidegate.state import State
 

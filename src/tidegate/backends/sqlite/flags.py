@@ -7,13 +7,13 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
+from tidegate.abilities.changelogs import log_name
+from tidegate.abilities.flags import BATCH_ROWS, Disturbed, Flags
 from tidegate.backends.sqlite import changelog_triggers as triggers
 from tidegate.backends.sqlite.database import SQLite
-from tidegate.changelogs import log_name
 from tidegate.dialect import listed, quote
 from tidegate.errors import LoadError
 from tidegate.filters import Raw
-from tidegate.flags import BATCH_ROWS, Disturbed, Flags
 from tidegate.schema import OWN_PREFIX, Column, Table
 from tidegate.source import Snapshot
 

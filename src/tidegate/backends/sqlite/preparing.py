@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from itertools import count
 
+from tidegate.abilities.preparing import Preparer, Script, Step, noting, own_name
 from tidegate.backends.sqlite.database import SQLite
 from tidegate.dialect import quote
 from tidegate.errors import Refusal
-from tidegate.preparing import Preparer, Script, Step, noting, own_name
 from tidegate.schema import OWN_PREFIX, Kind, Table
 
 _NAME = r"""(?:"(?:[^"]|"")*"|'(?:[^']|'')*'|`[^`]*`|\[[^]]*\]|[\w.$])+"""

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from tidegate.abilities.logs import Log, Passage
 from tidegate.backends.mysql.connection import Connection
 from tidegate.backends.mysql.log import server
 from tidegate.backends.mysql.log.definitions import cascades
@@ -20,8 +21,7 @@ from tidegate.backends.mysql.log.reading import Reading
 from tidegate.changes import Position
 from tidegate.errors import Error
 from tidegate.filters import Filter
-from tidegate.flow import Flow
-from tidegate.logs import Log, Passage
+from tidegate.planning.flow import Flow
 from tidegate.schema import Column, Table
 from tidegate.source import Snapshot
 

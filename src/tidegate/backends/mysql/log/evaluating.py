@@ -5,13 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 
+from tidegate.abilities.logs import named_in
 from tidegate.backends.mysql import types
 from tidegate.backends.mysql.log.definitions import Definition, Field
 from tidegate.backends.mysql.reading import MySQLSnapshot
 from tidegate.dialect import Dialect, quote
 from tidegate.errors import LoadError
 from tidegate.filters import EVERYTHING, Filter, IsNull, Raw, any_of
-from tidegate.logs import named_in
 from tidegate.schema import MOMENTS, OWN_PREFIX, Column, Kind, Table
 
 _LONGEST = 2 << 20  # characters of values in one statement

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 
+from tidegate.abilities.logs import Tail
 from tidegate.backends.mysql.connection import Connection
 from tidegate.backends.mysql.log import events, server
 from tidegate.backends.mysql.log.gtids import Gtids
@@ -15,7 +16,6 @@ from tidegate.backends.mysql.log.server import Server
 from tidegate.backends.mysql.log.stream import Broken, Stream
 from tidegate.changes import Position
 from tidegate.errors import Error, Transient
-from tidegate.logs import Tail
 from tidegate.schema import TableName
 from tidegate.state import State
 

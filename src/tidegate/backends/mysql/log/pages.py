@@ -17,8 +17,8 @@ from tidegate.backends.mysql.log.gtids import Gtid, Gtids
 from tidegate.backends.mysql.log.statements import Statement, unquoted
 from tidegate.backends.mysql.log.stream import Event
 from tidegate.changes import BATCH_BYTES
+from tidegate.running.spools import Kept, Spool
 from tidegate.schema import TableName
-from tidegate.spools import Kept, Spool
 
 _MOST_GTIDS = 100_000  # that are kept one by one
 _AS_STATEMENT = "a write was logged as a statement, and not as rows (binlog_format must be ROW in every session)"

@@ -8,6 +8,7 @@ from dataclasses import replace
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tidegate.abilities.logs import Passage, named_in
 from tidegate.backends.mysql.log.cells import UNKNOWN, Unreadable, as_scanned
 from tidegate.backends.mysql.log.evaluating import passing
 from tidegate.backends.mysql.log.history import Change, Shapes, Stretch
@@ -16,10 +17,9 @@ from tidegate.backends.mysql.log.rows import Image
 from tidegate.backends.mysql.reading import MySQLSnapshot
 from tidegate.backends.mysql.values import flagged
 from tidegate.changes import BATCH_BYTES, DELETE, MOVED, TRUNCATE, UPSERT, Batches, Events
-from tidegate.flow import Flow
-from tidegate.logs import Passage, named_in
+from tidegate.planning.flow import Flow
+from tidegate.running.spools import Kept, Spool
 from tidegate.schema import Column
-from tidegate.spools import Kept, Spool
 
 _Event = tuple[Image, str, int, int]  # with its kind, commit and time
 _MOST_ROWS = 8192  # in a batch

@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tidegate.abilities.logs import Passage, named_in
 from tidegate.backends.mysql.connection import Connection
 from tidegate.backends.mysql.definitions import account, ticked
 from tidegate.backends.mysql.log import history, server
@@ -19,8 +20,7 @@ from tidegate.backends.mysql.log.stream import Broken
 from tidegate.backends.mysql.reading import MySQLSnapshot
 from tidegate.changes import Position
 from tidegate.errors import Remedied, Transient
-from tidegate.flow import Flow
-from tidegate.logs import Passage, named_in
+from tidegate.planning.flow import Flow
 from tidegate.schema import Column
 
 

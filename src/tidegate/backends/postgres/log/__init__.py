@@ -10,14 +10,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+from tidegate.abilities.logs import Log, Passage
 from tidegate.backends.postgres.log import publication, slots
 from tidegate.backends.postgres.log.moments import Moment, shown
 from tidegate.changes import Position
 from tidegate.dialect import listed, quote
 from tidegate.errors import Transient
 from tidegate.filters import EVERYTHING, Filter, IsNull, Raw, any_of
-from tidegate.flow import Flow
-from tidegate.logs import Log, Passage
+from tidegate.planning.flow import Flow
 from tidegate.schema import Column, Table
 from tidegate.source import Snapshot
 

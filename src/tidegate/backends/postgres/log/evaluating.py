@@ -7,10 +7,10 @@ from contextlib import closing
 
 import pyarrow as pa
 
+from tidegate.abilities.logs import named_in
 from tidegate.backends.postgres.dialect import PostgresDialect
 from tidegate.backends.postgres.log.publication import Facts
 from tidegate.dialect import quote
-from tidegate.logs import named_in
 from tidegate.schema import BOOL, OWN_PREFIX, Column, Table
 from tidegate.source import Snapshot
 

@@ -8,13 +8,13 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
+from tidegate.abilities.logs import Tail
 from tidegate.backends.postgres.connection import Connection
 from tidegate.backends.postgres.log import moments, publication, slots
 from tidegate.backends.postgres.log.moments import Moment
 from tidegate.backends.postgres.log.pages import Pages, Stretch
 from tidegate.backends.postgres.log.transports import Stream, peek
 from tidegate.errors import Error, LoadError, Remedied, Transient
-from tidegate.logs import Tail
 from tidegate.readers import Reader
 from tidegate.schema import Table, TableName
 from tidegate.source import Snapshot

@@ -16,7 +16,7 @@ from tidegate.schema import Table, TableName
 
 if TYPE_CHECKING:
     from tidegate.backends.postgres.log.pgoutput import Shape
-    from tidegate.spools import Kept, Spool
+    from tidegate.running.spools import Kept, Spool
 
 _ROWS, _BEGIN, _COMMIT, _RELATION, _TRUNCATE = frozenset(b"IUD"), *b"BCRT"
 _MOST_WAITING = 2 * BATCH_BYTES  # unparsed, over all tables
@@ -137,7 +137,7 @@ class Pages:
         if not chapter.messages:
             return
         from tidegate.backends.postgres.log import pgoutput
-        from tidegate.spools import Spool
+        from tidegate.running.spools import Spool
 
         assert chapter.shape
         self._spool = self._spool or Spool()

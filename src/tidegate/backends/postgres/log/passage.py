@@ -8,14 +8,14 @@ from dataclasses import replace
 from functools import reduce
 from typing import TYPE_CHECKING
 
+from tidegate.abilities.logs import Passage
 from tidegate.backends.postgres.log import publication
 from tidegate.backends.postgres.log.moments import shown
 from tidegate.backends.postgres.log.pages import Page, Stretch
 from tidegate.backends.postgres.log.publication import Facts
 from tidegate.changes import DELETE, MOVED, TRUNCATE, UPSERT, Batches, Events, Position
 from tidegate.filters import NOTHING, Raw
-from tidegate.flow import Flow
-from tidegate.logs import Passage
+from tidegate.planning.flow import Flow
 from tidegate.schema import Column
 from tidegate.source import Snapshot
 

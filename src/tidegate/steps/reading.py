@@ -7,8 +7,8 @@ from dataclasses import replace
 from tidegate.changes import Changes
 from tidegate.errors import Refusal
 from tidegate.filters import EVERYTHING, NOTHING, NotNull, all_of, any_of
-from tidegate.job import Job
 from tidegate.parsers import share
+from tidegate.planning.job import Job
 from tidegate.source import Snapshot
 
 DEFAULT_FULL_ABOVE = 0.9

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 from tidegate.dialect import Dialect
 from tidegate.errors import LoadError, Refusal, UsageError
 from tidegate.filters import NotNull
-from tidegate.flow import Flow
-from tidegate.layout import DELETED_AT, HISTORY_TYPES, LOAD_ID, LOADED_AT, Layout, Mapped
+from tidegate.planning.flow import Flow
+from tidegate.planning.layout import DELETED_AT, HISTORY_TYPES, LOAD_ID, LOADED_AT, Layout, Mapped
 from tidegate.results import SchemaChange
 from tidegate.schema import BIGINT, INSTANT, OWN_PREFIX, TEXT, TIMESTAMPS, Column, Kind, Table, Type
 from tidegate.source import Snapshot

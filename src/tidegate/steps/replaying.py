@@ -8,15 +8,17 @@ from contextlib import closing
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tidegate import failpoints, memory, transfer
+from tidegate import failpoints
 from tidegate.changes import DELETE, MOVED, TRUNCATE, UPSERT, Batches, Events
-from tidegate.job import Job
-from tidegate.layout import Layout
 from tidegate.modes.landing import COMMIT, ORDER, TIME, Staged
-from tidegate.spools import Kept, Spool
-from tidegate.streams import unless_empty
+from tidegate.planning.job import Job
+from tidegate.planning.layout import Layout
+from tidegate.running import memory
+from tidegate.running.spools import Kept, Spool
+from tidegate.running.streams import unless_empty
+from tidegate.steps import transfer
+from tidegate.steps.unchanged import filled
 from tidegate.target import Transaction
-from tidegate.unchanged import filled
 
 _MANY = 50_000
 

@@ -14,14 +14,14 @@ from contextlib import closing
 
 import pyarrow as pa
 
-from tidegate import transfer
 from tidegate.changes import BATCH_BYTES, MOVED, UPSERT, Batches, Events
 from tidegate.dialect import quote
 from tidegate.errors import LoadError
 from tidegate.filters import EVERYTHING
-from tidegate.job import Job
 from tidegate.modes.landing import ORDER, Landing
+from tidegate.planning.job import Job
 from tidegate.schema import BIGINT
+from tidegate.steps import transfer
 from tidegate.target import Transaction
 
 Values = dict[str, str | None]

@@ -5,17 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from tidegate import failpoints, transfer
+from tidegate import failpoints
 from tidegate.changes import Changes, Counts, Rows
 from tidegate.errors import Refusal
 from tidegate.filters import EVERYTHING, NOTHING, Filter, Groups, Raw, all_of
-from tidegate.job import Job
-from tidegate.layout import LOAD_ID
 from tidegate.modes import Landing, mode_for
 from tidegate.modes.replay import replay
-from tidegate.reshape import renew, reshape, take_over
+from tidegate.planning.job import Job
+from tidegate.planning.layout import LOAD_ID
 from tidegate.schema import Column, Table
 from tidegate.source import Snapshot
+from tidegate.steps import transfer
+from tidegate.steps.reshape import renew, reshape, take_over
 from tidegate.target import Index, Transaction
 from tidegate.trackers.deletes import searching
 
@@ -51,7 +52,7 @@ def apply(
     # Staged first, so that an ALTER keeps readers out for as short a time as it can.
     events = None
     if changes.events:
-        from tidegate.replaying import stage_events
+        from tidegate.steps.replaying import stage_events
 
         events = stage_events(changes.events, target, job, advance)
     stage, staged = _stage(target, job, ready or rows, advance) if changes.rows != NOTHING else ("", 0)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import pyarrow as pa
 
-from tidegate.scratch import unwritable
+from tidegate.running.scratch import unwritable
 
 _IN_MEMORY = 8 << 20
 

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from typing import TYPE_CHECKING
 
-from tidegate import failpoints, memory
+from tidegate import failpoints
 from tidegate.changes import Chunk, Rows
-from tidegate.layout import Layout
-from tidegate.streams import size_of, unless_empty
+from tidegate.planning.layout import Layout
+from tidegate.running import memory
+from tidegate.running.streams import size_of, unless_empty
 from tidegate.target import Transaction
 
 if TYPE_CHECKING:

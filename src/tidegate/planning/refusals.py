@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from tidegate.dialect import Dialect
 from tidegate.errors import Refusal, UsageError
-from tidegate.flow import Flow
-from tidegate.layout import HISTORY_TYPES
+from tidegate.planning.flow import Flow
+from tidegate.planning.layout import HISTORY_TYPES
 from tidegate.schema import Table
 from tidegate.state import Details, State
 

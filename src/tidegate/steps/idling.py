@@ -14,14 +14,14 @@ from dataclasses import replace
 from tidegate.dialect import listed
 from tidegate.errors import BusyError, Error
 from tidegate.filters import EVERYTHING, Filter
-from tidegate.flow import Flow
-from tidegate.job import Job, begin
+from tidegate.planning.flow import Flow
+from tidegate.planning.job import Job, begin
 from tidegate.ranged import stage_name
 from tidegate.results import TableLoad
-from tidegate.runs import IdleWriter
 from tidegate.schema import Table, TableName
 from tidegate.source import Snapshot, Source
 from tidegate.state import State, StateWriter
+from tidegate.state.runs import IdleWriter
 from tidegate.target import Target, Transaction
 from tidegate.trackers import checksum
 

@@ -8,12 +8,12 @@ from tidegate import trackers
 from tidegate.cursors import Cursor, joint_facts, make_cursor
 from tidegate.dialect import listed
 from tidegate.errors import Refusal, UsageError
-from tidegate.flow import Flow
 from tidegate.options import TableOptions
+from tidegate.planning.flow import Flow
+from tidegate.planning.shaping import describe, may_drift, selected_columns
 from tidegate.readers import Reader
 from tidegate.results import Notice
 from tidegate.schema import TEXT, Table, TableName
-from tidegate.shaping import describe, may_drift, selected_columns
 from tidegate.source import Source
 from tidegate.state import State
 from tidegate.transforms import load_transform

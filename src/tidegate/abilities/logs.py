@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from tidegate.changes import Batches, Events, Position
 from tidegate.filters import NOTHING, Filter
-from tidegate.flow import Flow
+from tidegate.planning.flow import Flow
 from tidegate.readers import Feed
 from tidegate.schema import Column, Table, TableName
 from tidegate.source import Ability, Snapshot

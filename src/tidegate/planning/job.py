@@ -6,15 +6,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from tidegate import refusals
 from tidegate.changes import Position
 from tidegate.cursors import Cursor, is_below, parse_value
 from tidegate.dialect import quote
 from tidegate.errors import Refusal
 from tidegate.filters import EVERYTHING, Filter, IsNull
-from tidegate.flow import Flow
-from tidegate.layout import DELETED_AT, Layout
-from tidegate.mapping import check_length, plan_layout
+from tidegate.planning import refusals
+from tidegate.planning.flow import Flow
+from tidegate.planning.layout import DELETED_AT, Layout
+from tidegate.planning.mapping import check_length, plan_layout
 from tidegate.schema import TEXT, Table, TableName
 from tidegate.source import Snapshot, Source
 from tidegate.state import Details, State

@@ -16,9 +16,9 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from tidegate.errors import LoadError, UsageError
-from tidegate.events import emit
 from tidegate.options import RunOptions
 from tidegate.parsers import size
+from tidegate.running.events import emit
 
 MB = 10**6
 Role = Literal["write", "read", "scratch"]

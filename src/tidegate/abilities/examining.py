@@ -7,11 +7,11 @@ import shlex
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime, timedelta
 
-from tidegate.changelogs import Changelog
+from tidegate.abilities.changelogs import Changelog
+from tidegate.abilities.preparing import Preparer
 from tidegate.cursors import Cursor
 from tidegate.filters import Value
-from tidegate.flow import Flow
-from tidegate.preparing import Preparer
+from tidegate.planning.flow import Flow
 from tidegate.results import Finding, Notice
 from tidegate.schema import MOMENTS, Kind, Table
 from tidegate.source import Ability, OpenTransactions, Source

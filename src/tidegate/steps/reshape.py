@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from tidegate.errors import Refusal
 from tidegate.filters import EVERYTHING, NotNull
-from tidegate.job import Job
-from tidegate.layout import Mapped
+from tidegate.planning.job import Job
+from tidegate.planning.layout import Mapped
 from tidegate.schema import Kind, Table
 from tidegate.target import Alteration, Index, Transaction
 from tidegate.values import Misfit

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from tidegate.progress import Progress
+from tidegate.running.progress import Progress
 
 
 class Pace:

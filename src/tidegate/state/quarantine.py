@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from tidegate.changes import BATCH_BYTES, Reject
 from tidegate.dialect import listed, quote
-from tidegate.job import Job
+from tidegate.planning.job import Job
 from tidegate.schema import INSTANT, TEXT, Kind, TableName, Type
 from tidegate.state import QUARANTINE
 from tidegate.target import Index, Transaction

@@ -9,7 +9,7 @@ from functools import partial
 from tidegate import trackers
 from tidegate.changes import Changes
 from tidegate.errors import Error
-from tidegate.job import Job
+from tidegate.planning.job import Job
 from tidegate.results import Notice, TableLoad
 from tidegate.source import Source
 from tidegate.state import StateWriter

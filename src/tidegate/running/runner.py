@@ -12,15 +12,15 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Self, TypeVar
 
-from tidegate import memory
 from tidegate.backends import Access, Endpoint
 from tidegate.backends.budgeting import budget
 from tidegate.errors import Blocked, BusyError, Error, FileHeld, LoadError, Remedied, Transient, Unreachable
-from tidegate.events import emit
 from tidegate.options import RunOptions
-from tidegate.pacing import Pace, Paced
-from tidegate.progress import Progress
 from tidegate.readers import Feeds, Reader
+from tidegate.running import memory
+from tidegate.running.events import emit
+from tidegate.running.pacing import Pace, Paced
+from tidegate.running.progress import Progress
 from tidegate.source import Identity
 from tidegate.target import Target
 
