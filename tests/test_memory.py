@@ -144,7 +144,7 @@ def test_a_full_spill_disk_is_named_and_nothing_is_left_on_it(lite, temporary):
 def test_the_scratch_folder_of_a_killed_run_is_cleared_away_and_a_living_ones_is_not(temporary, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(temporary))
     living = Folder()
-    killed = "import os; from tidegate.running.scratch import Folder; kept = Folder(); print(kept.name, flush=True); os._exit(0)"
+    killed = "import os, tidegate.running.scratch as s; kept = s.Folder(); print(kept.name, flush=True); os._exit(0)"
     first, second = (subprocess.check_output([sys.executable, "-c", killed], text=True).strip() for _ in range(2))
     assert list(map(os.path.exists, (living.name, first, second))) == [True, False, True]
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from tidegate.filters import EVERYTHING, NOTHING, Filter, any_of
+from tidegate.records import record
 from tidegate.results import Notice
 from tidegate.schema import Column
 
@@ -18,7 +19,7 @@ Batches = Generator["pa.RecordBatch", None, None]
 BATCH_BYTES = 2 << 20
 
 
-@dataclass(frozen=True)
+@record
 class Chunk:
     """Some rows in a database's own form, which only a database of the same kind can take."""
 
@@ -26,7 +27,7 @@ class Chunk:
     rows: int
 
 
-@dataclass(frozen=True)
+@record
 class Rows:
     """A lazy stream. Its reader calls one of the two functions, once, and closes what it gets.
 
@@ -41,7 +42,7 @@ class Rows:
 UPSERT, MOVED, DELETE, TRUNCATE = "u", "m", "d", "t"
 
 
-@dataclass(frozen=True)
+@record
 class Events:
     """Changes in the order of their commits, none collapsed. Unlike `Rows`, they can be read more than once.
 
@@ -59,7 +60,7 @@ class Events:
     unchanged: frozenset[str] = frozenset()  # the columns that some event leaves out
 
 
-@dataclass(frozen=True)
+@record
 class Reject:
     """A message or line that could not be read."""
 
@@ -69,7 +70,7 @@ class Reject:
     key: bytes | None = None
 
 
-@dataclass(frozen=True)
+@record
 class Changes:
     """What a tracker found. Nothing is read until the rows are asked for, so `plan` and `verify` use it too."""
 
@@ -115,7 +116,7 @@ class Changes:
         )
 
 
-@dataclass(frozen=True)
+@record
 class Counts:
     read: int = 0
     inserted: int = 0

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal, InvalidOperation
 from zoneinfo import ZoneInfo
@@ -11,6 +11,7 @@ from zoneinfo import ZoneInfo
 from tidegate.errors import UsageError
 from tidegate.filters import EVERYTHING, Compare, Filter, IsNull, Operator, Value, all_of, any_of
 from tidegate.parsers import duration
+from tidegate.records import record
 from tidegate.schema import MOMENTS, NUMBERS, TIMESTAMPS, Kind, Table
 from tidegate.source import CursorFacts, Snapshot
 
@@ -84,7 +85,7 @@ def earlier(value: Value | None, span: timedelta | Decimal) -> Value | None:
         return None
 
 
-@dataclass(frozen=True)
+@record
 class Cursor:
     """With several columns, its value is the greatest of those that are not NULL."""
 

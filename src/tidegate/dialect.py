@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from datetime import date, datetime
 from decimal import Decimal
 
 from tidegate import filters
 from tidegate.filters import Filter, Ranges, Value
+from tidegate.records import record
 from tidegate.schema import MOMENTS, NUMBERS, Column, Kind, Table, TableName, Type
 
 
@@ -27,7 +27,7 @@ def ascii_lower(name: str) -> str:
     return name.encode().lower().decode()
 
 
-@dataclass(frozen=True)
+@record
 class Sha256Ranges(Ranges):
     """Ranges by SHA-256 in the place of MD5, for when one of the databases lacks that."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, field, replace
 from functools import partial
 
 from tidegate import failpoints, trackers
@@ -17,6 +17,7 @@ from tidegate.planning.job import Job, begin
 from tidegate.planning.shaping import describe
 from tidegate.ranged import own_states
 from tidegate.ranged.gate import Bulk, Gate
+from tidegate.records import record
 from tidegate.results import Notice, TableLoad, TableVerification
 from tidegate.running.progress import Progress
 from tidegate.schema import TableName
@@ -35,7 +36,7 @@ def track(source: Source, target: Snapshot, job: Job) -> Read:
     return lambda snapshot: decide(snapshot, job, read(snapshot))
 
 
-@dataclass(frozen=True)
+@record
 class Task:
     """One table to load. A backfill or a repair is a load that finds its changes another way."""
 

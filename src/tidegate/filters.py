@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from datetime import date, datetime
 from decimal import Decimal
 from typing import Literal
 
+from tidegate.records import record
 from tidegate.schema import Kind
 
 Value = datetime | date | int | Decimal
 Operator = Literal["<", "<=", ">", ">="]
 
 
-@dataclass(frozen=True)
+@record
 class Compare:
     """`column op value`, with the column read as `kind`: a text column may hold timestamps."""
 
@@ -23,24 +23,24 @@ class Compare:
     value: Value
 
 
-@dataclass(frozen=True)
+@record
 class IsNull:
     column: str
 
 
-@dataclass(frozen=True)
+@record
 class NotNull:
     column: str
 
 
-@dataclass(frozen=True)
+@record
 class Raw:
     """A condition in one database's own SQL."""
 
     sql: str
 
 
-@dataclass(frozen=True)
+@record
 class Ranges:
     """A split of a table by its key that every database computes alike, whatever its collation.
 
@@ -53,18 +53,18 @@ class Ranges:
     bits: int = 0
 
 
-@dataclass(frozen=True)
+@record
 class InRanges:
     ranges: Ranges
     numbers: tuple[int, ...]
 
 
-@dataclass(frozen=True)
+@record
 class All:
     parts: tuple[Filter, ...]
 
 
-@dataclass(frozen=True)
+@record
 class AnyOf:
     parts: tuple[Filter, ...]
 
@@ -74,7 +74,7 @@ EVERYTHING: Filter = All(())
 NOTHING: Filter = AnyOf(())
 
 
-@dataclass(frozen=True)
+@record
 class Groups:
     """`rows`, and every other row that has the same values in `columns` as one of them. Only a scan takes this."""
 

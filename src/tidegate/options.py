@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import Field, dataclass, field, fields
+from dataclasses import Field, field, fields
 from typing import Any, Self
 
 from tidegate import parsers
 from tidegate.errors import UsageError, did_you_mean
 from tidegate.parsers import USUAL_HISTORY, History, duration, share, size
+from tidegate.records import record
 from tidegate.transforms import name_of
 
 _FOR_ONE_RUN = ("full_refresh", "adopt")
@@ -36,7 +37,7 @@ def flag_of(name: str) -> str:
     return "--" + name.rstrip("_").replace("_", "-")
 
 
-@dataclass(frozen=True)
+@record
 class _Options:
     @classmethod
     def definitions(cls) -> dict[str, Field[Any]]:
@@ -58,7 +59,7 @@ class _Options:
         return cls(**parsed)
 
 
-@dataclass(frozen=True)
+@record
 class TableOptions(_Options):
     """How one table is loaded. None means "not stated", which the refusals tell from a stated default."""
 
@@ -184,7 +185,7 @@ class TableOptions(_Options):
         return dict(json.loads(json.dumps(stated)))
 
 
-@dataclass(frozen=True)
+@record
 class RunOptions(_Options):
     """How a run as a whole behaves."""
 
@@ -222,32 +223,32 @@ class RunOptions(_Options):
     )
 
 
-@dataclass(frozen=True)
+@record
 class VerifyOptions(_Options):
     repair: bool = _flag("Mend the rows that drifted, in one transaction.")
 
 
-@dataclass(frozen=True)
+@record
 class BackfillOptions(_Options):
     from_: str | None = _option(parsers.nonempty, "VALUE", "The range's first value.")
     to: str | None = _option(parsers.nonempty, "VALUE", "The first value past the range.")
     by: str | None = _option(parsers.nonempty, "COLUMN", "The range's column (the cursor).")
 
 
-@dataclass(frozen=True)
+@record
 class ResetOptions(_Options):
     to: str | None = _option(parsers.nonempty, "VALUE", "Read from this cursor value on (without it: read everything).")
     forget: bool = _flag("Retire the table: drop its state and its runs, and free what the source keeps for it.")
     source: str | None = _option(parsers.nonempty, "URL", "With --forget, the source, if reaching it takes a password.")
 
 
-@dataclass(frozen=True)
+@record
 class PrepareOptions(_Options):
     apply: bool = _flag("Run the SQL. Without this it is only printed.")
     undo: bool = _flag("Remove what prepare added, and nothing else.")
 
 
-@dataclass(frozen=True)
+@record
 class StatusOptions(_Options):
     max_age: str | None = _option(
         parsers.checked(duration), "SPAN", "A table with no successful sync within this time, such as 2h, is stale."
@@ -260,7 +261,7 @@ class StatusOptions(_Options):
     prometheus: bool = _flag("Print metrics in Prometheus's text format, in place of the table.")
 
 
-@dataclass(frozen=True)
+@record
 class OutputOptions(_Options):
     output: str | None = _option(parsers.path, "FILE", "The file to write, which is replaced in one step; - is stdout.")
 

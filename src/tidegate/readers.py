@@ -7,9 +7,10 @@ import re
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import TYPE_CHECKING, TypeVar, cast
 
+from tidegate.records import record
 from tidegate.schema import Table, TableName
 
 if TYPE_CHECKING:
@@ -68,7 +69,7 @@ class Feeds:
             self._open.popitem()[1].close()
 
 
-@dataclass(frozen=True)
+@record
 class Reader:
     pipeline: str
     target: Identity

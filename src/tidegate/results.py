@@ -16,6 +16,8 @@ class Notice:
 
 @dataclass(frozen=True)
 class SchemaChange:
+    """What a load did, or would do, about a column that changed."""
+
     column: str
     change: str  # added, dropped, removed, widened, converted, or retyped (in the source alone)
     message: str
@@ -23,6 +25,8 @@ class SchemaChange:
 
 @dataclass(frozen=True, kw_only=True)
 class TableOutcome:
+    """What every command says of a table."""
+
     table: str
     status: str = "ok"
     warnings: list[Notice] = field(default_factory=list)
@@ -32,6 +36,8 @@ class TableOutcome:
 
 @dataclass(frozen=True, kw_only=True)
 class TableVerification(TableOutcome):
+    """A table under `verify`."""
+
     source_rows: int = 0
     target_rows: int = 0
     missing: int = 0
@@ -46,6 +52,8 @@ class TableVerification(TableOutcome):
 
 @dataclass(frozen=True, kw_only=True)
 class TableLoad(TableOutcome):
+    """A table under `sync` or `backfill`."""
+
     track: str | None = None
     mode: str | None = None
     load: str | None = None
@@ -63,6 +71,8 @@ class TableLoad(TableOutcome):
 
 @dataclass(frozen=True, kw_only=True)
 class TablePlan(TableOutcome):
+    """A table under `plan`."""
+
     track: str | None = None
     mode: str | None = None
     load: str | None = None
@@ -94,6 +104,8 @@ class Run:
 
 @dataclass(frozen=True, kw_only=True)
 class TableStatus(TableOutcome):
+    """A table under `status` or `reset`."""
+
     pipeline: str = ""
     watermark: str | None = None
     last_success: str | None = None
@@ -105,6 +117,8 @@ class TableStatus(TableOutcome):
 
 @dataclass(frozen=True, kw_only=True)
 class TablePreparation(TableOutcome):
+    """A table under `prepare`."""
+
     track: str | None = None
     sql: list[str] = field(default_factory=list)  # statements; none where the source is as wanted
     applied: bool = False
@@ -122,6 +136,8 @@ class Finding:
 
 @dataclass(frozen=True, kw_only=True)
 class TableExamination(TableOutcome):
+    """A table under `doctor`."""
+
     track: str | None = None
     findings: list[Finding] = field(default_factory=list)
 

@@ -7,6 +7,7 @@ from enum import StrEnum
 from typing import Any
 
 from tidegate.errors import UsageError, did_you_mean
+from tidegate.records import record
 
 OWN_PREFIX = "_tidegate_"
 
@@ -36,7 +37,7 @@ MOMENTS = TIMESTAMPS | {Kind.DATE}
 INTEGER_DIGITS = {16: 5, 32: 10, 64: 19}
 
 
-@dataclass(frozen=True)
+@record
 class Type:
     """`size` is bits for INT and FLOAT, digits for DECIMAL, characters for TEXT, and digits of a second for times.
 
@@ -78,7 +79,7 @@ DOUBLE = Type(Kind.FLOAT, 64)
 INSTANT = Type(Kind.TIMESTAMPTZ, 6)
 
 
-@dataclass(frozen=True)
+@record
 class Column:
     name: str
     type: Type
@@ -98,7 +99,7 @@ class TableName:
         return self.name if self.schema == default_schema else f"{self.schema}.{self.name}"
 
 
-@dataclass(frozen=True)
+@record
 class Listed:
     """A table as a list of all tables shows it."""
 
@@ -107,7 +108,7 @@ class Listed:
     ancestors: tuple[TableName, ...] = ()  # tables whose rows include this one's
 
 
-@dataclass(frozen=True)
+@record
 class Table:
     name: TableName
     columns: tuple[Column, ...]

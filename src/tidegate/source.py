@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import field
 from datetime import UTC, datetime
 from importlib import import_module
 from importlib.util import find_spec
@@ -15,6 +15,7 @@ from tidegate.changes import Batches, Chunk, Position, Rows
 from tidegate.dialect import Dialect, quote
 from tidegate.errors import LoadError, UsageError
 from tidegate.filters import EVERYTHING, NOTHING, Filter, Groups, Ranges, Raw, Value, all_of
+from tidegate.records import record
 from tidegate.results import Notice
 from tidegate.schema import OWN_PREFIX, Column, Kind, Listed, Table, TableName
 
@@ -27,7 +28,7 @@ Row = tuple[Any, ...]
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
+@record
 class Identity:
     """Which database this is. A new host, role or replica is the same one."""
 
@@ -40,7 +41,7 @@ class Identity:
         return (self.engine, self.name) == (other.engine, other.name) and (unknown or self.system == other.system)
 
 
-@dataclass(frozen=True)
+@record
 class CursorFacts:
     """What a database knows about a column that is to serve as a cursor."""
 
@@ -53,7 +54,7 @@ class CursorFacts:
     unset_below: Value | None = None  # a lower value stands for none, as MySQL's zero date does
 
 
-@dataclass(frozen=True)
+@record
 class OpenTransactions:
     names: frozenset[str] = frozenset()
     renamed: frozenset[str] = frozenset()  # those that may have been listed under another name before
@@ -62,7 +63,7 @@ class OpenTransactions:
     is_stale: bool = False  # the list may be older than the question, so it proves nothing
 
 
-@dataclass(frozen=True)
+@record
 class VersionMark:
     """Where the database's transaction counter stands, and which rows were written since the last mark."""
 
@@ -74,7 +75,7 @@ class VersionMark:
     refilled: bool = False  # the table was truncated or rewritten, so written rows may have any cursor value
 
 
-@dataclass(frozen=True)
+@record
 class Fetch:
     """What a source that must be asked in advance was asked for."""
 
@@ -209,7 +210,7 @@ class Snapshot(ABC):
         return {int(number): (count, int(value)) for number, count, value in found if count}
 
 
-@dataclass(frozen=True)
+@record
 class Foresight:
     """What was asked of a source once for many tables, and holds while their options are settled."""
 

@@ -6,12 +6,13 @@ import itertools
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tidegate.changes import Chunk
 from tidegate.dialect import listed, quote
 from tidegate.errors import BusyError
+from tidegate.records import record
 from tidegate.schema import OWN_PREFIX, Column, Table, TableName
 from tidegate.source import Snapshot, Source
 
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 _numbers = itertools.count(1)
 
 
-@dataclass(frozen=True)
+@record
 class Index:
     """How a target table's rows are looked up: by its key, or failing that by its cursor."""
 
@@ -30,7 +31,7 @@ class Index:
     primary: bool = False  # unique from the first row on, and never NULL
 
 
-@dataclass(frozen=True)
+@record
 class Alteration:
     """All that a load changes in the definition of a table that is there, which is mostly nothing."""
 
@@ -41,7 +42,7 @@ class Alteration:
     added: tuple[Column, ...] = ()
 
 
-@dataclass(frozen=True)
+@record
 class Upsert:
     """Staged rows, one a key, that take the place of those they match. The table is `t` and the stage `s`."""
 

@@ -6,10 +6,10 @@ import hashlib
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from tidegate.changes import Position
 from tidegate.errors import UsageError
+from tidegate.records import record
 from tidegate.results import Notice
 from tidegate.schema import OWN_PREFIX, Table
 from tidegate.source import Ability, Snapshot
@@ -24,7 +24,7 @@ def log_name(table: Table, salt: str = "") -> str:
     return f"{PREFIX}{re.sub('[^a-z0-9]+', '_', table.name.name.lower())[:24]}_{digest}"
 
 
-@dataclass(frozen=True)
+@record
 class Setup:
     """A table's changelog, as it is now."""
 
@@ -34,7 +34,7 @@ class Setup:
     warnings: tuple[Notice, ...] = ()
 
 
-@dataclass(frozen=True)
+@record
 class Subscriber:
     """One target table, as a changelog knows it."""
 
@@ -42,7 +42,7 @@ class Subscriber:
     table: str
 
 
-@dataclass(frozen=True)
+@record
 class Backlog:
     """What a changelog has beyond a position, as one snapshot sees it."""
 

@@ -6,17 +6,17 @@ import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 
 from tidegate.changes import Batches, Events, Position
 from tidegate.filters import NOTHING, Filter
 from tidegate.planning.flow import Flow
 from tidegate.readers import Feed
+from tidegate.records import record
 from tidegate.schema import Column, Table, TableName
 from tidegate.source import Ability, Snapshot
 
 
-@dataclass(frozen=True)
+@record
 class Passage:
     """What the log holds for one table, from its last position up to a snapshot."""
 

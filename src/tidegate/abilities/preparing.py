@@ -9,9 +9,9 @@ import hashlib
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from tidegate.errors import UsageError
+from tidegate.records import record
 from tidegate.results import Notice
 from tidegate.schema import OWN_PREFIX, Table
 from tidegate.source import Ability
@@ -20,7 +20,7 @@ from tidegate.source import Ability
 Step = tuple[str, ...]
 
 
-@dataclass(frozen=True)
+@record
 class Script:
     steps: tuple[Step, ...] = ()
     warnings: tuple[Notice, ...] = ()

@@ -8,13 +8,14 @@ import re
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from tidegate.call import Address
 from tidegate.errors import UsageError, did_you_mean, mask
 from tidegate.options import RunOptions
+from tidegate.records import record
 from tidegate.target import Target
 
 Access = Literal["read", "write"]
@@ -28,7 +29,7 @@ _FORMS = (
 )
 
 
-@dataclass(frozen=True)
+@record
 class Endpoint:
     backend: str
     address: str = field(repr=False)  # a URL, which may hold a password, or a path

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from tidegate.cli.terminal import length, printable, say, styled, width
+from tidegate.records import record
 
 _PROSE = ("reason", "notes")
 _COLOURS = {"ok": "green", "repaired": "green", "failed": "red"}  # of a status; any other is yellow
@@ -18,7 +18,7 @@ _GAP = "  "
 _USUAL_NAME = 24  # no column is given up for the sake of a name that is longer
 
 
-@dataclass(frozen=True)
+@record
 class _Column:
     name: str
     cells: list[str]  # the heading, then a cell for each row

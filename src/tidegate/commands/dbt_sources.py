@@ -10,7 +10,6 @@ import json
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from datetime import timedelta
 from itertools import groupby
 from pathlib import Path
@@ -30,6 +29,7 @@ from tidegate.filters import IsNull
 from tidegate.parsers import History, duration
 from tidegate.pipeline import read_call
 from tidegate.planning.layout import DELETED_AT, LOAD_ID, LOADED_AT
+from tidegate.records import record
 from tidegate.running.runner import Runner
 from tidegate.schema import OWN_PREFIX, Table, TableName
 from tidegate.source import Snapshot
@@ -46,7 +46,7 @@ _MEANINGS = {
 }
 
 
-@dataclass(frozen=True)
+@record
 class _Check:
     test: str
     columns: tuple[str, ...]

@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing, nullcontext, suppress
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple, replace
 
 from tidegate.commands.loading import Request, read_states
 from tidegate.errors import Error, LoadError, UsageError
@@ -15,13 +15,14 @@ from tidegate.planning.conflicts import check_options, check_target
 from tidegate.planning.flow import Flow, target_name
 from tidegate.planning.job import begin
 from tidegate.planning.selection import Pattern, no_match, patterns, select
+from tidegate.records import record
 from tidegate.running.runner import Runner
 from tidegate.schema import OWN_PREFIX, Listed, TableName
 from tidegate.state import State
 from tidegate.target import Target
 
 
-@dataclass(frozen=True)
+@record
 class Found:
     """A table that the command names, and its flow or what is wrong with it."""
 

@@ -7,7 +7,6 @@ import os
 import re
 import shlex
 import textwrap
-from dataclasses import dataclass
 
 from tidegate.backends import Endpoint
 from tidegate.call import Call
@@ -15,6 +14,7 @@ from tidegate.errors import UsageError, without_password
 from tidegate.options import RunOptions
 from tidegate.pipeline import FILE_NAME, read_call
 from tidegate.planning.selection import patterns, select
+from tidegate.records import record
 from tidegate.running.runner import Runner
 from tidegate.schema import TIMESTAMPS, Kind, Table
 
@@ -40,7 +40,7 @@ tables:
 _PASSWORD_IN = {"postgres": "PGPASSWORD or ~/.pgpass", "mysql": "MYSQL_PWD"}
 
 
-@dataclass(frozen=True)
+@record
 class Written:
     path: str
     tables: int

@@ -6,7 +6,7 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tidegate import engine
 from tidegate.commands.outcome import Outcome, failed
@@ -16,6 +16,7 @@ from tidegate.planning.flow import Flow
 from tidegate.planning.settling import resolve
 from tidegate.ranged import Postponed, is_stage
 from tidegate.readers import Reader
+from tidegate.records import record
 from tidegate.results import TableLoad
 from tidegate.running import events
 from tidegate.running.progress import Progress
@@ -29,7 +30,7 @@ from tidegate.values import NEEDS_TEXT, Misfit, Need
 log = logging.getLogger("tidegate")
 
 
-@dataclass(frozen=True)
+@record
 class Request:
     """A table to load, by its names."""
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tidegate.changes import Batches, Changes, Rows
 from tidegate.comparing.causes import explain
@@ -18,6 +18,7 @@ from tidegate.comparing.pending import named_rows
 from tidegate.filters import EVERYTHING, NOTHING, Filter, Ranges, all_of, any_of, in_ranges
 from tidegate.planning.job import Job
 from tidegate.planning.layout import DELETED_AT
+from tidegate.records import record
 from tidegate.results import Notice, TableVerification
 from tidegate.schema import Column, Table
 from tidegate.source import Snapshot
@@ -28,14 +29,14 @@ MOST_KEYS = 100_000  # named one by one in a repair; with more, it compares the 
 EXAMINED = 1000  # rows fetched again to find the columns that differ, and the cause
 
 
-@dataclass(frozen=True)
+@record
 class Comparison:
     report: TableVerification
     drifted: Filter  # the rows to load again
     examined: tuple[Difference, ...] = ()  # what the report's sample and causes rest on
 
 
-@dataclass(frozen=True)
+@record
 class Sifted:
     """Which of some rows differ, whether pending or not."""
 
@@ -46,7 +47,7 @@ class Sifted:
     keys: tuple[int, ...] | None  # their numbers in `ranges`; None where they are too many, or cannot be named
 
 
-@dataclass(frozen=True)
+@record
 class _Sides:
     source: Snapshot
     target: Snapshot

@@ -5,7 +5,7 @@ from __future__ import annotations
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import pyarrow as pa
 
@@ -15,13 +15,14 @@ from tidegate.changes import Batches, Rows
 from tidegate.comparing.canon import canonical, canonical_json
 from tidegate.filters import Ranges
 from tidegate.planning.job import Job
+from tidegate.records import record
 from tidegate.running import memory
 from tidegate.schema import NUMBERS, TEXT, Column, Table
 
 Values = dict[str, str | None]
 
 
-@dataclass(frozen=True)
+@record
 class Tally:
     source_rows: int
     target_rows: int
@@ -31,7 +32,7 @@ class Tally:
     pending: int
 
 
-@dataclass(frozen=True)
+@record
 class Difference:
     source: Values | None
     target: Values | None

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tidegate.comparing import EXAMINED, MOST_KEYS, Comparison, Sifted, not_compared
 from tidegate.comparing.causes import explain
 from tidegate.comparing.ledger import Difference
 from tidegate.filters import EVERYTHING, Filter, InRanges, Ranges
 from tidegate.planning.job import Job
+from tidegate.records import record
 from tidegate.results import TableVerification
 
 _COUNTS = ("source_rows", "target_rows", "missing", "extra", "different", "pending")
 _MOST_HELD = 2_000_000  # keys; past this, parts are left open as a whole
 
 
-@dataclass(frozen=True)
+@record
 class Survey:
     """`open` are the rows that are still to be compared. No two of its filters share a row."""
 

@@ -7,20 +7,21 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from tidegate.dialect import listed, quote
 from tidegate.filters import Filter
 from tidegate.planning.flow import Flow
 from tidegate.planning.job import Job
 from tidegate.planning.layout import LOAD_ID, LOADED_AT
+from tidegate.records import record
 from tidegate.schema import Column, Table
 from tidegate.target import Transaction
 
 ORDER, COMMIT, TIME = "_tidegate_order", "_tidegate_commit", "_tidegate_time"
 
 
-@dataclass(frozen=True)
+@record
 class Staged:
     """Events in temporary tables. Each has its `ORDER`; where past states are kept, its `COMMIT` and `TIME` too."""
 
@@ -34,7 +35,7 @@ class Staged:
         return [self.upserts, self.deletes] if self.deletes else [self.upserts]
 
 
-@dataclass(frozen=True)
+@record
 class Landing:
     target: Transaction
     table: Table

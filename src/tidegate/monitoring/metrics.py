@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from datetime import datetime
 
+from tidegate.records import record
 from tidegate.results import Run, TableStatus
 
 
-@dataclass(frozen=True)
+@record
 class Watched:
     table: TableStatus
     sync: Run | None = None  # the last of each

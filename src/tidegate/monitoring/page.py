@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from importlib.resources import files
 
 from tidegate.monitoring.charts import rows_chart, time_chart
 from tidegate.monitoring.markup import Markup, join, tag
 from tidegate.monitoring.wording import counted, moment, span
+from tidegate.records import record
 from tidegate.results import Run, TableStatus
 
 _LISTED = 10  # entries of a list, and rows of the latest runs
@@ -21,7 +21,7 @@ _HEAD = Markup(
 )
 
 
-@dataclass(frozen=True)
+@record
 class Part:
     """What the page keeps of one table, so that only one table's runs are in memory at a time."""
 

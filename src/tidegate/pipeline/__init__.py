@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
 from tidegate.backends import Endpoint, endpoint
 from tidegate.call import Call
@@ -12,11 +12,12 @@ from tidegate.errors import UsageError
 from tidegate.options import ACCEPTED, RunOptions, TableOptions, reject_unknown
 from tidegate.planning.conflicts import check_options
 from tidegate.planning.selection import Pattern, patterns
+from tidegate.records import record
 
 FILE_NAME = "tidegate.yaml"
 
 
-@dataclass(frozen=True)
+@record
 class Section:
     """Options as a file has them. `templates` holds those with variables in them, unexpanded."""
 
@@ -29,7 +30,7 @@ class Section:
         return Section({**self.options, **other.options}, {**kept, **other.templates})
 
 
-@dataclass(frozen=True)
+@record
 class File:
     path: str = ""
     source: str | None = None
@@ -38,7 +39,7 @@ class File:
     entries: tuple[tuple[str, str, Section], ...] = ()  # each one's name, source table and options
 
 
-@dataclass(frozen=True)
+@record
 class Entry:
     name: str
     pattern: Pattern
@@ -46,7 +47,7 @@ class Entry:
     owns_exclude: bool = False  # the list was written for this one table, which must so have each column
 
 
-@dataclass(frozen=True)
+@record
 class Pipeline:
     source: Endpoint
     target: Endpoint

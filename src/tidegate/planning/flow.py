@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tidegate.cursors import Cursor
 from tidegate.filters import EVERYTHING, Filter
 from tidegate.options import TableOptions
 from tidegate.readers import Reader
+from tidegate.records import record
 from tidegate.results import Notice
 from tidegate.schema import Table, TableName
 from tidegate.source import Fetch, Identity
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 
-@dataclass(frozen=True)
+@record
 class Flow:
     origin: Identity
     table: Table

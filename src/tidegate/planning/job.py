@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from tidegate.changes import Position
@@ -15,13 +14,14 @@ from tidegate.planning import refusals
 from tidegate.planning.flow import Flow
 from tidegate.planning.layout import DELETED_AT, Layout
 from tidegate.planning.mapping import check_length, plan_layout
+from tidegate.records import record
 from tidegate.schema import TEXT, Table, TableName
 from tidegate.source import Snapshot, Source
 from tidegate.state import Details, State
 from tidegate.values import Need
 
 
-@dataclass(frozen=True)
+@record
 class Job:
     flow: Flow
     into: TableName

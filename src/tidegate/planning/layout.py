@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tidegate.changes import Batches, Rows
 from tidegate.cursors import version_time
 from tidegate.dialect import Dialect
 from tidegate.filters import Filter, Groups
+from tidegate.records import record
 from tidegate.results import SchemaChange
 from tidegate.schema import BIGINT, BOOL, INSTANT, TEXT, Column, Kind, Table
 from tidegate.source import Snapshot
@@ -23,7 +24,7 @@ DELETED_AT, LOAD_ID, LOADED_AT = "_deleted_at", "_load_id", "_loaded_at"
 HISTORY_TYPES = (BIGINT, INSTANT, INSTANT, BOOL)
 
 
-@dataclass(frozen=True)
+@record
 class Mapped:
     """One column on its way."""
 
@@ -44,7 +45,7 @@ class Mapped:
         return self.is_retyped and self.before is not None and not self.target.type.holds(self.before.type)
 
 
-@dataclass(frozen=True)
+@record
 class Layout:
     columns: tuple[Mapped, ...]
     own: tuple[Column, ...]  # columns that options add

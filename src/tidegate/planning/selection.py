@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
 from tidegate.errors import UsageError, did_you_mean
+from tidegate.records import record
 from tidegate.schema import OWN_PREFIX, Listed, TableName
 
 _PART = r'(?:"(?:[^"]|"")*"|[^."])+'
 
 
-@dataclass(frozen=True)
+@record
 class Pattern:
     text: str
     schema: str | None  # regular expressions

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tidegate.errors import BusyError
+from tidegate.records import record
 from tidegate.schema import BIGINT, TEXT, Column, TableName
 from tidegate.source import Ability, Snapshot
 from tidegate.target import Index, Target, Transaction
@@ -14,7 +15,7 @@ from tidegate.target import Index, Target, Transaction
 Bound = tuple[str, ...]  # a key, each value as its own database prints it
 
 
-@dataclass(frozen=True)
+@record
 class Part:
     """The keys above `low`, up to and with `high`. None is no bound."""
 
@@ -25,7 +26,7 @@ class Part:
     digests: str = ""  # of its rows, where only those can tell later what changed
 
 
-@dataclass(frozen=True)
+@record
 class Stage:
     name: TableName
     token: int  # another for each fresh start, so that a late task of an earlier one cannot write

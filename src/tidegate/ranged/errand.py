@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tidegate import failpoints
 from tidegate.errors import Remedied
@@ -10,6 +10,7 @@ from tidegate.filters import Filter, Ranges, all_of
 from tidegate.planning.layout import Layout
 from tidegate.ranged.depot import Part, Stage, depot_of
 from tidegate.ranged.splitting import within
+from tidegate.records import record
 from tidegate.schema import Table
 from tidegate.source import Source
 from tidegate.steps import transfer
@@ -17,7 +18,7 @@ from tidegate.target import Target
 from tidegate.trackers import checksum
 
 
-@dataclass(frozen=True)
+@record
 class Errand:
     """What all ranges of a load share. It can be pickled, and holds no address."""
 

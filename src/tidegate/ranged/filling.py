@@ -7,7 +7,7 @@ import secrets
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple, replace
 
 from tidegate import trackers
 from tidegate.changes import Position
@@ -21,6 +21,7 @@ from tidegate.ranged.errand import Errand
 from tidegate.ranged.mirror import mirror, signature
 from tidegate.ranged.publishing import Filled, release
 from tidegate.ranged.splitting import next_part, split_key
+from tidegate.records import record
 from tidegate.results import TableLoad
 from tidegate.running.events import emit
 from tidegate.running.progress import Progress
@@ -35,7 +36,7 @@ from tidegate.values import Need
 _WAVE = 16  # ranges for each worker between two rounds of splitting; at a wave's end, workers wait for the last
 
 
-@dataclass(frozen=True)
+@record
 class Filling:
     runner: Runner
     job: Job

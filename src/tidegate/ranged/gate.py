@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -11,6 +11,7 @@ from tidegate.filters import EVERYTHING, Filter
 from tidegate.options import RunOptions
 from tidegate.planning.job import Job
 from tidegate.ranged import Postponed
+from tidegate.records import record
 from tidegate.results import Notice
 from tidegate.source import Snapshot, Source
 from tidegate.state import State, StateWriter
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     from tidegate.ranged.publishing import Filled
 
 
-@dataclass(frozen=True)
+@record
 class Bulk:
     """The rows that a task may read too many of: all for a sync, and its range for a backfill."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 from tidegate import trackers
@@ -15,6 +15,7 @@ from tidegate.ranged import LOAD, stage_name
 from tidegate.ranged.depot import Stage, depot_of, is_complete
 from tidegate.ranged.mirror import mirror, signature
 from tidegate.readers import Reader
+from tidegate.records import record
 from tidegate.results import Notice
 from tidegate.schema import TableName
 from tidegate.source import Snapshot, Source
@@ -30,7 +31,7 @@ _KEPT = timedelta(days=1)  # an unfinished stage that the table's syncs have no 
 CatchUp = Callable[[Snapshot, Changes, transfer.Advance], Ready]
 
 
-@dataclass(frozen=True)
+@record
 class Filled:
     """A stage that has all its parts."""
 

@@ -18,6 +18,7 @@ from typing import Literal
 from tidegate.errors import LoadError, UsageError
 from tidegate.options import RunOptions
 from tidegate.parsers import size
+from tidegate.records import record
 from tidegate.running.events import emit
 
 MB = 10**6
@@ -34,7 +35,7 @@ _M_MMAP_THRESHOLD = -3
 _COPIES = 5  # of a row, from the driver that reads it to the one that writes it
 
 
-@dataclass(frozen=True)
+@record
 class Databases:
     """The embedded databases of a run."""
 
@@ -42,7 +43,7 @@ class Databases:
     per_job: tuple[Role, ...] = ()
 
 
-@dataclass(frozen=True)
+@record
 class Budget:
     limit: int
     jobs: int

@@ -6,8 +6,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
+from tidegate.records import record
 from tidegate.running.progress import Progress
 
 
@@ -36,7 +36,7 @@ class Paced(Progress):
             yield _PacedAdvance(show, self._pace)
 
 
-@dataclass(frozen=True)
+@record
 class _PacedAdvance:
     show: Callable[[int], None]
     pace: Pace

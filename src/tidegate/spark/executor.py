@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import TypeVar
 
 from tidegate.backends import Endpoint
 from tidegate.errors import Blocked, Error, LoadError, Remedied, Unreachable
 from tidegate.options import RunOptions
+from tidegate.records import record
 from tidegate.running.progress import Progress
 from tidegate.running.runner import End, Runner
 from tidegate.source import Identity
@@ -18,7 +18,7 @@ R = TypeVar("R")
 Task = Callable[[Runner, Advance], R]
 
 
-@dataclass(frozen=True)
+@record
 class Site:
     """An endpoint, and the database that the driver found there."""
 

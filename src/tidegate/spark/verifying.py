@@ -10,7 +10,7 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 from tidegate.changes import Changes
@@ -23,6 +23,7 @@ from tidegate.comparing.upcoming import unless_copied
 from tidegate.filters import NOTHING, Filter
 from tidegate.planning.flow import Flow
 from tidegate.planning.job import Job, begin
+from tidegate.records import record
 from tidegate.running.progress import Progress
 from tidegate.running.runner import Link, Runner
 from tidegate.schema import Table, TableName
@@ -34,7 +35,7 @@ from tidegate.steps.transfer import Advance
 _ANSWER_ANYWHERE = ("cursor", "xmin", "flag", "full")
 
 
-@dataclass(frozen=True)
+@record
 class _Subject:
     flow: Flow
     into: TableName

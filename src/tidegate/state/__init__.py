@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, field, replace
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -12,6 +12,7 @@ from tidegate.changes import Position
 from tidegate.dialect import listed, quote
 from tidegate.errors import BusyError, Refusal
 from tidegate.filters import Value
+from tidegate.records import record
 from tidegate.results import TableLoad
 from tidegate.schema import BIGINT, INSTANT, OWN_PREFIX, TEXT, Kind, TableName, Type
 from tidegate.source import Identity, Snapshot
@@ -40,7 +41,7 @@ RUN_COLUMNS |= dict.fromkeys(["rows_read", "inserted", "updated", "deleted"], BI
 RUN_COLUMNS |= {"watermark": TEXT, "error": TEXT, "report": TEXT}
 
 
-@dataclass(frozen=True)
+@record
 class LoadedColumn:
     """A source column as the last run knew it."""
 
@@ -52,7 +53,7 @@ class LoadedColumn:
     target_native: str  # what tidegate chose, or was told, to keep it as; an adopted table may differ
 
 
-@dataclass(frozen=True)
+@record
 class Recipe:
     """The options that decide which rows and columns were loaded, with their variables expanded."""
 
@@ -68,7 +69,7 @@ class Recipe:
         return column not in self.exclude and (not self.columns or column in self.columns)
 
 
-@dataclass(frozen=True)
+@record
 class Details:
     """How the last successful run loaded the table."""
 
@@ -114,7 +115,7 @@ def _frozen(stored: dict[str, Any]) -> dict[str, Any]:
     return {name: tuple(value) if isinstance(value, list) else value for name, value in stored.items()}
 
 
-@dataclass(frozen=True)
+@record
 class State:
     pipeline: str
     table: TableName

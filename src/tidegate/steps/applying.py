@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tidegate import failpoints
 from tidegate.changes import Changes, Counts, Rows
@@ -13,6 +13,7 @@ from tidegate.modes import Landing, mode_for
 from tidegate.modes.replay import replay
 from tidegate.planning.job import Job
 from tidegate.planning.layout import LOAD_ID
+from tidegate.records import record
 from tidegate.schema import Column, Table
 from tidegate.source import Snapshot
 from tidegate.steps import transfer
@@ -21,7 +22,7 @@ from tidegate.target import Index, Transaction
 from tidegate.trackers.deletes import searching
 
 
-@dataclass(frozen=True)
+@record
 class Ready:
     """A table that holds the rows of some `Changes` already, as the snapshot has them, and may be used up."""
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 
@@ -16,6 +15,7 @@ from tidegate.changes import Changes, Position
 from tidegate.cursors import Cursor, earlier, is_below, lowest, show
 from tidegate.filters import EVERYTHING, NOTHING, Filter, Ranges, Value, all_of, any_of
 from tidegate.planning.job import Job
+from tidegate.records import record
 from tidegate.results import Notice
 from tidegate.schema import MOMENTS, NUMBERS, TIMESTAMPS, Kind
 from tidegate.source import Snapshot, Source, VersionMark
@@ -27,7 +27,7 @@ _LARGE = 50_000  # rows, from which a second full scan is worth a short wait to 
 _PAUSE = 0.1  # seconds; longer than a transaction stays unseen after its clock is fixed
 
 
-@dataclass(frozen=True)
+@record
 class _Mark:
     job: Job
     cursor: Cursor

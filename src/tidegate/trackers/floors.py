@@ -12,15 +12,16 @@ Where a statement takes its stamp before its transaction is listed, as in MySQL,
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
 from tidegate.changes import Position
 from tidegate.cursors import Cursor, lowest, show
 from tidegate.filters import Value
+from tidegate.records import record
 from tidegate.source import OpenTransactions
 
 
-@dataclass(frozen=True)
+@record
 class Floors:
     bound: Value | None = None  # where the next read starts
     ceiling: Value | None = None

@@ -10,19 +10,19 @@ import sys
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from types import CodeType, ModuleType
 from typing import Any
 
 from tidegate.errors import UsageError
+from tidegate.records import record
 
 NONE = "none"  # states that there is to be no transform
 _REFERENCE = re.compile(r"([A-Za-z_][\w.]*):([A-Za-z_][\w.<>]*)")
 _IMPORTING = threading.RLock()
 
 
-@dataclass(frozen=True)
+@record
 class Transform:
     sql: str | None
     function: Callable[[Any], Any] | None

@@ -6,7 +6,7 @@ import re
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any
 
 import pyarrow as pa
@@ -17,6 +17,7 @@ from tidegate.backends.duckdb.session import DuckDBSession
 from tidegate.changes import Batches, Rows
 from tidegate.dialect import quote
 from tidegate.errors import LoadError, mask
+from tidegate.records import record
 from tidegate.running import memory
 from tidegate.schema import TEXT, Column, Kind, Table, TableName
 from tidegate.transforms import Transform, name_of, rowwise
@@ -29,7 +30,7 @@ _NOT_IN_ARROW = re.compile("TIME WITH|TIMESTAMPTZ_NS|HUGEINT|BIGNUM|BIT|UNION|VA
 _MOST_HOURS = 2**63 // (3600 * 10**9)  # Arrow counts an interval in nanoseconds
 
 
-@dataclass(frozen=True)
+@record
 class Shaper:
     transform: Transform
     reads: tuple[Column, ...]  # as they come from the source

@@ -17,16 +17,17 @@ batch's metadata: column name to value.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tidegate.errors import LoadError
+from tidegate.records import record
 from tidegate.schema import TEXT, Kind, Type
 
 MOST_DIGITS = 38  # of a fixed-point decimal, in the databases that have no unlimited one
 DEFAULT_SCALE = 9
 
 
-@dataclass(frozen=True)
+@record
 class Need:
     """What a column's values were seen to need: a decimal with so many digits, or else text."""
 

@@ -17,7 +17,7 @@ from __future__ import annotations
 import secrets
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -28,6 +28,7 @@ from tidegate.backends.delta.storage import Storage
 from tidegate.backends.duckdb.session import DuckDBSession
 from tidegate.dialect import quote
 from tidegate.errors import Transient
+from tidegate.records import record
 from tidegate.schema import OWN_PREFIX, Table, TableName
 from tidegate.state import RUN_COLUMNS, STATE_COLUMNS, require_known_format
 
@@ -42,7 +43,7 @@ def turn_of(token: int) -> int:
     return token >> _RANDOM_BITS
 
 
-@dataclass(frozen=True)
+@record
 class Saved:
     """A state, and the commit that named it."""
 

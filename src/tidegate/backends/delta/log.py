@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cached_property
 from typing import Any, Protocol
 from urllib.parse import quote, unquote
@@ -18,6 +18,7 @@ from deltalake.transaction import AddAction, RemoveAction, create_table_with_add
 from tidegate.backends.delta.dialect import PLAIN_TIMESTAMP
 from tidegate.backends.delta.storage import Storage
 from tidegate.errors import Blocked, BusyError, Error, Refusal
+from tidegate.records import record
 
 _APPLICATION = "tidegate"
 _UNESCAPED = "!$&'()+,/:;=@"
@@ -32,7 +33,7 @@ _PROPERTIES = {
 Fields = list[dict[str, Any]]  # as the log's schema has them
 
 
-@dataclass(frozen=True)
+@record
 class DataFile:
     path: str  # from the table's folder
     size: int
@@ -41,7 +42,7 @@ class DataFile:
     stats: str = ""  # only of one that is yet to be committed
 
 
-@dataclass(frozen=True)
+@record
 class Edit:
     """What one commit changes."""
 

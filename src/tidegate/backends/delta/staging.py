@@ -12,7 +12,7 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -23,12 +23,13 @@ from tidegate.backends.delta.dialect import STATE, folder_of
 from tidegate.backends.delta.log import DataFile, Fields
 from tidegate.backends.delta.storage import Storage
 from tidegate.ranged.depot import Part
+from tidegate.records import record
 from tidegate.schema import TableName
 
 _READERS = 8  # of notes, each of which is a request to S3
 
 
-@dataclass(frozen=True)
+@record
 class Plan:
     token: int
     folder: str  # of the files. A new table's own, so that its first commit need only name them.

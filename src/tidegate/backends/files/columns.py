@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tidegate.backends.duckdb.dialect import DuckDBDialect
 from tidegate.backends.files.forms import FORMS, NUMBER, Form
 from tidegate.backends.files.profiles import Profile
 from tidegate.backends.files.spool import Spooled
+from tidegate.records import record
 from tidegate.schema import BIGINT, DOUBLE, INTEGER_DIGITS, TEXT, Column, Kind, Type
 from tidegate.values import MOST_DIGITS
 
@@ -20,7 +21,7 @@ _DOUBTS = {
 }
 
 
-@dataclass(frozen=True)
+@record
 class Chosen:
     """How one file's column is read. With no form, its text stands as it is."""
 

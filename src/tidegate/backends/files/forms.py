@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from decimal import Decimal
 from functools import partial, reduce
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tidegate.records import record
 from tidegate.schema import BOOL, INSTANT, Kind, Type
 
 Rewrite = Callable[[pa.Array], pa.Array]
 NUMBER, DATE, TIMESTAMP = Type(Kind.DECIMAL), Type(Kind.DATE), Type(Kind.TIMESTAMP, 6)
 
 
-@dataclass(frozen=True)
+@record
 class Form:
     name: str
     type: Type

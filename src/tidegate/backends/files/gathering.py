@@ -17,6 +17,7 @@ from tidegate.backends.files.text import Reading
 from tidegate.changes import Reject
 from tidegate.errors import LoadError
 from tidegate.options import TableOptions
+from tidegate.records import record
 from tidegate.results import Notice
 
 _READING_OPTIONS: tuple[str, ...] = ("format", "encoding", "delimiter", "header_line", "footer_lines")
@@ -24,7 +25,7 @@ _READING_OPTIONS += ("date_order", "decimal_mark", "null_values")
 _QUIET_SECONDS = 0.5  # a writer that pauses for less is still noticed
 
 
-@dataclass(frozen=True)
+@record
 class Taken:
     """A file that was read."""
 

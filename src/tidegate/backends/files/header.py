@@ -5,18 +5,18 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import islice
 
 from tidegate.backends.files.records import Record, records
 from tidegate.backends.files.text import MOST_COLUMNS, Reading
+from tidegate.records import record
 
 _DELIMITERS = ",;\t|"
 _SAMPLE = 200  # records; they choose the layout, which every later line is then held to
 _VALUE = re.compile(r"[-+]?\d[\d.,:/ TZ+-]*")
 
 
-@dataclass(frozen=True)
+@record
 class Header:
     delimiter: str
     names: list[str]  # empty where a column has none

@@ -5,16 +5,17 @@ from __future__ import annotations
 import hashlib
 from collections import Counter
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any
 
 from tidegate.backends.files.store import File
 from tidegate.changes import Position
+from tidegate.records import record
 
 _PIECE = 1 << 20
 
 
-@dataclass(frozen=True)
+@record
 class Entry:
     size: int
     digest: str
@@ -32,7 +33,7 @@ class Entry:
         return self.spans[-1][1] if self.spans else 0
 
 
-@dataclass(frozen=True)
+@record
 class Content:
     """What a file turned out to be."""
 

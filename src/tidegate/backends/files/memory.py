@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tidegate.backends.duckdb.dialect import column_of
+from tidegate.records import record
 from tidegate.schema import TEXT, Column, Type
 from tidegate.state import LoadedColumn
 
@@ -14,7 +15,7 @@ _HABIT = "habit"  # habit:date_order:dmy, if a file proved that
 _WAS = "was"  # was:12:BIGINT, if it was that up to turn 12, and is text now
 
 
-@dataclass(frozen=True)
+@record
 class Memory:
     known: Sequence[LoadedColumn]
     last_turn: int

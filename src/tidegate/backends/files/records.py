@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+
+from tidegate.records import record
 
 _LINE = re.compile(r"([^\r\n]*)(?:\r\n?|\n|\Z)")
 
 
-@dataclass(frozen=True)
+@record
 class Record:
     line: int
     text: str  # as written, with its line end

@@ -10,11 +10,11 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
 from tidegate.errors import LoadError, Transient, UsageError, did_you_mean
+from tidegate.records import record
 
 DATA_FILE = re.compile(r"\.(csv|tsv|tab|psv|jsonl|ndjson|json|parquet|pq)(\.(gz|gzip|bz2|xz|zstd?|lz4|zip))?$", re.I)
 _WILD = re.compile(r"[*?[]")
@@ -23,7 +23,7 @@ _TEMPORARY = re.compile(r"(\.(tmp|temp|part|partial|filepart|crdownload|swp|bak|
 _CLOCK_STEP = 2.0  # the coarsest that file systems keep
 
 
-@dataclass(frozen=True)
+@record
 class File:
     path: str
     name: str  # as messages show it: from the folder that the address names

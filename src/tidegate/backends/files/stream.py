@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from decimal import Decimal
 
 import pyarrow as pa
@@ -14,6 +14,7 @@ from tidegate.backends.files.forms import READY
 from tidegate.backends.files.profiles import without_empties
 from tidegate.backends.files.spool import Spooled
 from tidegate.changes import Batches
+from tidegate.records import record
 from tidegate.schema import BIGINT, BOOL, DOUBLE, INSTANT, OWN_PREFIX, TEXT, Column, Kind, Type
 
 PLACE = f"{OWN_PREFIX}place"  # orders all rows: the file's turn, and in the low bits the row's number in the file
@@ -28,7 +29,7 @@ _ARROW = {
 }
 
 
-@dataclass(frozen=True)
+@record
 class Lot:
     """The rows of one file that came in one turn."""
 
@@ -40,7 +41,7 @@ class Lot:
     was: Mapping[str, Type]  # the types that its text columns had when it was loaded
 
 
-@dataclass(frozen=True)
+@record
 class Stream:
     """Its columns are c0, c1, ... and then `PLACE`. Those that Arrow has no exact type for are in the text form."""
 

@@ -18,6 +18,7 @@ import pyarrow as pa
 
 from tidegate.changes import BATCH_BYTES, Reject
 from tidegate.errors import LoadError
+from tidegate.records import record
 from tidegate.schema import Column
 
 LONGEST_LINE = 16 << 20
@@ -36,7 +37,7 @@ _MARKS = {
 }
 
 
-@dataclass(frozen=True)
+@record
 class Part:
     """Some rows of a file, every value as text."""
 

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Generator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tidegate.backends.duckdb.session import DuckDBSession
 from tidegate.backends.files.stream import PLACE, ROW_BITS, Stream
 from tidegate.changes import UPSERT, Batches, Chunk, Events, Rows
 from tidegate.dialect import listed, quote
 from tidegate.filters import EVERYTHING, Filter, Groups, Raw
+from tidegate.records import record
 from tidegate.running.streams import read_ahead
 from tidegate.schema import OWN_PREFIX, Column, Table, TableName
 
 
-@dataclass(frozen=True)
+@record
 class Shown:
     stream: Stream
     lines: str  # a view of all its rows

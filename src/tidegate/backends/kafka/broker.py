@@ -7,7 +7,6 @@ import re
 import threading
 import time
 from collections.abc import Callable, Generator, Mapping
-from dataclasses import dataclass
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
@@ -22,6 +21,7 @@ from tidegate.errors import (
     mask,
     missing_extra,
 )
+from tidegate.records import record
 
 try:
     from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
@@ -54,7 +54,7 @@ _DENIALS = ("_AUTHENTICATION", "_SSL", "SASL_AUTHENTICATION_FAILED", "TOPIC_AUTH
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
+@record
 class Message:
     partition: int
     offset: int

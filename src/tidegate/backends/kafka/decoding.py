@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import re
 from base64 import b64encode, urlsafe_b64encode
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 from uuid import UUID
 
@@ -13,6 +13,7 @@ from tidegate.backends.kafka.broker import Message
 from tidegate.backends.kafka.documents import Typed, Unreadable, dump, inferred, parse
 from tidegate.backends.kafka.logical import Convert, Schema, converter
 from tidegate.changes import DELETE, TRUNCATE, UPSERT
+from tidegate.records import record
 from tidegate.schema import Type
 
 TOMBSTONE = "x"
@@ -33,7 +34,7 @@ _ABSENT_NESTED = [list(_ABSENT.encode()), {_ABSENT: _ABSENT}, *([text] for text 
 Row = dict[str, Typed]
 
 
-@dataclass(frozen=True)
+@record
 class Change:
     kind: str
     time: int  # in microseconds

@@ -8,7 +8,6 @@ import marshal
 import sqlite3
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
@@ -17,6 +16,7 @@ from tidegate.backends.kafka.broker import Message
 from tidegate.backends.kafka.decoding import TOMBSTONE, Change
 from tidegate.backends.kafka.shape import Values
 from tidegate.changes import BATCH_BYTES, DELETE, MOVED, TRUNCATE, UPSERT, Batches, Reject
+from tidegate.records import record
 from tidegate.schema import Column, Kind
 
 # `past` marks what an earlier run loaded, and is read again only to judge the rest by. A step that is `void` must
@@ -32,7 +32,7 @@ _EXTRAS = {"kind": pa.string(), "commit": pa.int64(), "time": pa.int64(), "uncha
 _CLOCK_SLACK = 60_000_000
 
 
-@dataclass(frozen=True)
+@record
 class Moment:
     """When something happened in the database."""
 

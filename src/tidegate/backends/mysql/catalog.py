@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import hashlib
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tidegate.backends.mysql import types
 from tidegate.backends.mysql.connection import Connection
 from tidegate.backends.mysql.types import spelled
 from tidegate.dialect import quote
+from tidegate.records import record
 from tidegate.schema import Column, Listed, Table, TableName
 
 _SYSTEM = "'information_schema', 'mysql', 'performance_schema', 'sys'"
@@ -20,7 +21,7 @@ _RESULT_TYPES |= {10: "date", 13: "year", 14: "date", 245: "json", 255: "geometr
 _RESULT_TIMES = {7: "timestamp", 11: "time", 12: "datetime"}
 
 
-@dataclass(frozen=True)
+@record
 class StoredIndex:
     name: str
     columns: tuple[str, ...]  # empty for an expression

@@ -6,19 +6,19 @@ Each statement commits by itself. So triggers go first and come last, and none e
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 from tidegate.abilities.changelogs import PREFIX, log_name
 from tidegate.backends.mysql.changelog_keys import packed
 from tidegate.backends.mysql.connection import Connection
 from tidegate.backends.mysql.definitions import Trigger, qualified, ticked, traits_of, triggers_of
+from tidegate.records import record
 from tidegate.schema import OWN_PREFIX, Table
 
 ID, BATCH, IS_MARKER = OWN_COLUMNS = tuple(f"{OWN_PREFIX}{name}" for name in ("id", "batch", "is_marker"))
 EVENTS = ("insert", "update", "delete")
 
 
-@dataclass(frozen=True)
+@record
 class Installed:
     log: str
     readers: str

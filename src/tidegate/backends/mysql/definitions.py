@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
 
 from tidegate.backends.mysql.catalog import is_table
 from tidegate.backends.mysql.connection import Connection
+from tidegate.records import record
 from tidegate.schema import Table, TableName
 from tidegate.source import Row
 
@@ -31,7 +31,7 @@ def ask(connection: Connection, sql: str) -> list[Row]:
     return [tuple(one.decode(errors="replace") if isinstance(one, bytes) else one for one in row) for row in rows]
 
 
-@dataclass(frozen=True)
+@record
 class Definition:
     """From SHOW CREATE TABLE, since MariaDB hides foreign keys in information_schema from a role that only reads."""
 
@@ -71,7 +71,7 @@ def mentions(sql: str, column: str) -> bool:
     return bool(re.search(rf"(?<!\w){spelled}(?!\w)", sql, re.IGNORECASE))
 
 
-@dataclass(frozen=True)
+@record
 class Traits:
     """Of one column."""
 
@@ -109,7 +109,7 @@ def traits_of(connection: Connection, table: Table, name: str | None = None) -> 
     }
 
 
-@dataclass(frozen=True)
+@record
 class Trigger:
     name: str
     when: str  # such as BEFORE INSERT

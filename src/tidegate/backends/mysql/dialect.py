@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from datetime import UTC, datetime
 
 from tidegate.backends.mysql import types
 from tidegate.dialect import Dialect, Sha256Ranges, quote
 from tidegate.filters import Ranges, Value
+from tidegate.records import record
 from tidegate.schema import MOMENTS, NUMBERS, Column, Kind, Table, TableName, Type
 
 _EPOCH = "TIMESTAMP '1970-01-01 00:00:00.000000'"
@@ -22,7 +23,7 @@ _UNFIT = {
 _NO_LONG_NUMBER = r"(?s:[^\d.]*([\d.]{1,15}[^\d.]+)*[\d.]{0,15})"
 
 
-@dataclass(frozen=True)
+@record
 class MySQLDialect(Dialect):
     is_mariadb: bool = False
     modes: frozenset[str] = frozenset()  # the server's own sql_mode, in which users write

@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import field
 from importlib import import_module
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from tidegate.errors import UsageError, did_you_mean, missing_extra
+from tidegate.records import record
 
 Raw = tuple[bytes | str | None, ...]
 _FOUND_ROWS = 2  # an UPDATE counts the rows that it matched, as in other databases
@@ -19,7 +20,7 @@ _OPTIONS = ("driver", "unix_socket", "ssl_mode", "ssl_ca", "ssl_cert", "ssl_key"
 _ALIASES = {"socket": "unix_socket", "sslmode": "ssl_mode"}
 
 
-@dataclass(frozen=True)
+@record
 class Address:
     host: str
     port: int

@@ -6,12 +6,12 @@ Both drivers make a Python object of each value that they receive, and that is m
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tidegate.backends.mysql import types
 from tidegate.backends.mysql.drivers import Raw
 from tidegate.errors import LoadError
+from tidegate.records import record
 from tidegate.schema import Column, Kind
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ def _most_bytes(column: Column) -> int | None:
     return 4 * max(types.sizes(declared), default=len(declared)) + 3 if kind in _FREE_TEXT else 80
 
 
-@dataclass(frozen=True)
+@record
 class Packing:
     columns: Sequence[Column]
     packed: tuple[int, ...] = ()  # places of the columns that share the line, which comes last

@@ -14,11 +14,11 @@ import hashlib
 import secrets
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 
 from tidegate.backends.mysql import clauses
 from tidegate.backends.mysql.connection import LOCK_WAIT, Connection
 from tidegate.errors import Error
+from tidegate.records import record
 from tidegate.schema import OWN_PREFIX, TableName
 
 
@@ -27,7 +27,7 @@ def tag(name: TableName) -> str:
     return OWN_PREFIX + hashlib.sha256(repr(name).lower().encode()).hexdigest()[:24]
 
 
-@dataclass(frozen=True)
+@record
 class Shadow:
     schema: str
     stem: str

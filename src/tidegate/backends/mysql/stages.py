@@ -8,16 +8,16 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from tidegate.backends.mysql import clauses, types
 from tidegate.backends.mysql.connection import Connection
+from tidegate.records import record
 from tidegate.schema import OWN_PREFIX
 
 _TOKENS = re.compile(rf"""'(?:[^'\\]+|\\.)*'|"[^"]*"|{OWN_PREFIX}stage_\d+\b""", re.DOTALL)
 
 
-@dataclass(frozen=True)
+@record
 class _Stage:
     real: str
     indexes: tuple[str, ...] = ()

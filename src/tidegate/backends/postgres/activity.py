@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from tidegate.backends.postgres import catalog
@@ -15,6 +14,7 @@ from tidegate.backends.postgres.connection import Connection
 from tidegate.changes import Position
 from tidegate.errors import Transient
 from tidegate.filters import NOTHING, Filter, Raw
+from tidegate.records import record
 from tidegate.schema import Table
 from tidegate.source import OpenTransactions, VersionMark
 
@@ -107,7 +107,7 @@ def may_ask(connection: Connection) -> bool:
     return bool(connection.query_if_allowed(f"{_LIFETIME}; SELECT pg_xact_status('3')"))
 
 
-@dataclass(frozen=True)
+@record
 class _Server:
     lifetime: str
     next_id: int

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from tidegate.abilities.changelogs import PREFIX, log_name
 from tidegate.backends.postgres import catalog
 from tidegate.backends.postgres.connection import Connection
 from tidegate.backends.postgres.dialect import PostgresDialect
 from tidegate.dialect import quote
+from tidegate.records import record
 from tidegate.schema import Table, TableName
 
 _dialect = PostgresDialect()
@@ -85,7 +85,7 @@ END
 """
 
 
-@dataclass(frozen=True)
+@record
 class Part:
     """The table itself, or one of its partitions."""
 
@@ -96,7 +96,7 @@ class Part:
     stamp: str
 
 
-@dataclass(frozen=True)
+@record
 class Installed:
     name: TableName  # of the changelog; its function and row trigger have the same
     tables: int

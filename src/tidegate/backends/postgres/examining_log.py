@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from tidegate.abilities.examining import finding_of, risk, warning
 from tidegate.backends.postgres import publishing
@@ -12,6 +11,7 @@ from tidegate.backends.postgres.log import publication, slots
 from tidegate.backends.postgres.replica_identity import identities
 from tidegate.errors import LoadError
 from tidegate.planning.flow import Flow
+from tidegate.records import record
 from tidegate.results import Finding, Notice
 from tidegate.state import State
 
@@ -27,7 +27,7 @@ SELECT current_setting('wal_level'), current_setting('max_replication_slots')::i
   current_setting('max_slot_wal_keep_size')"""
 
 
-@dataclass(frozen=True)
+@record
 class _Slot:
     name: str
     is_here: bool  # in this database; the others fill the same disk

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from tidegate.abilities.preparing import Step
 from tidegate.backends.postgres.catalog import oid_of
 from tidegate.backends.postgres.connection import Connection
 from tidegate.backends.postgres.dialect import PostgresDialect
+from tidegate.records import record
 from tidegate.schema import Table, TableName
 
 dialect = PostgresDialect()
 
 
-@dataclass(frozen=True)
+@record
 class Relative:
     oid: int
     name: TableName

@@ -7,13 +7,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from tidegate.abilities.preparing import Script, noting
 from tidegate.backends.postgres.connection import Connection
 from tidegate.backends.postgres.family import Relative, dialect, dollar_quoted, family, locked, oids
 from tidegate.backends.postgres.replica_identity import Identity, identities
 from tidegate.errors import BusyError, Refusal
+from tidegate.records import record
 from tidegate.schema import Table
 
 WAL_LEVEL_FIX = (
@@ -32,7 +32,7 @@ SELECT c.oid, pubname::text, pubupdate OR pubdelete FROM pg_publication_tables t
 JOIN pg_namespace n ON nspname = schemaname JOIN pg_class c ON relnamespace = n.oid AND relname = tablename"""
 
 
-@dataclass(frozen=True)
+@record
 class _Publication:
     is_complete: bool  # it publishes every kind of change, under each partition's own name
     listed: dict[int, bool]  # the tables that it names, and whether each has a filter

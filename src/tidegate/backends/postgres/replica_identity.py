@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from tidegate.backends.postgres.connection import Connection
 from tidegate.dialect import quote
+from tidegate.records import record
 
 # Filters are read by way of JSON, since older servers lack their columns.
 _IDENTITIES = """
@@ -24,7 +23,7 @@ SELECT c.oid, relreplident,
 FROM pg_class c WHERE c.oid IN ({oids})"""
 
 
-@dataclass(frozen=True)
+@record
 class _Key:
     oid: int
     name: str
@@ -33,7 +32,7 @@ class _Key:
     columns: list[str]
 
 
-@dataclass(frozen=True)
+@record
 class Identity:
     setting: str  # DEFAULT, NOTHING, FULL, or the number of an index
     keys: tuple[_Key, ...]  # that could serve as one

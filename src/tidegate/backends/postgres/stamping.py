@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tidegate.abilities.preparing import Script, Step, noting, own_name
 from tidegate.backends.postgres.catalog import cursor_facts
@@ -11,6 +11,7 @@ from tidegate.backends.postgres.connection import Connection
 from tidegate.backends.postgres.family import Relative, dialect, dollar_quoted, family, locked, oids
 from tidegate.dialect import quote
 from tidegate.errors import Refusal
+from tidegate.records import record
 from tidegate.schema import OWN_PREFIX, Table, TableName
 
 _ADDED = "When the row was last written. Added by tidegate prepare, and dropped by its --undo."
@@ -52,7 +53,7 @@ UNION SELECT 'trigger ' || tgname FROM added JOIN pg_trigger ON tgrelid = attrel
 WHERE strpos(prosrc, attname) > 0 AND NOT starts_with(tgname, '{OWN_PREFIX}')"""
 
 
-@dataclass(frozen=True)
+@record
 class _Index:
     table: int
     name: TableName

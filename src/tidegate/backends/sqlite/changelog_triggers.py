@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 from tidegate.abilities.changelogs import PREFIX, log_name
 from tidegate.backends.sqlite.connection import Connection
 from tidegate.backends.sqlite.dialect import SQLiteDialect
 from tidegate.dialect import listed, quote
+from tidegate.records import record
 from tidegate.schema import OWN_PREFIX, Table
 
 VERSION, NONCE = f"{OWN_PREFIX}version", f"{OWN_PREFIX}nonce"
@@ -17,7 +17,7 @@ _dialect = SQLiteDialect()
 _LITERAL = re.compile(r"-?[\d.]+|'([^']|'')*'")  # a bare word is text in a default, but a column in a trigger
 
 
-@dataclass(frozen=True)
+@record
 class Installed:
     log: str
     tables: int

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from tidegate.backends.mysql import catalog, types
@@ -12,6 +11,7 @@ from tidegate.backends.mysql.connection import Connection, number_of
 from tidegate.backends.mysql.definitions import account, ask, ticked
 from tidegate.backends.mysql.log.statements import tokens, unquoted
 from tidegate.errors import LoadError
+from tidegate.records import record
 from tidegate.schema import TableName
 
 _FOREIGN_KEY = re.compile(r"^\s*CONSTRAINT .* FOREIGN KEY .*$", re.MULTILINE)
@@ -55,7 +55,7 @@ class Field(NamedTuple):
         return is_wider or self.declared == earlier.declared
 
 
-@dataclass(frozen=True)
+@record
 class Definition:
     fields: tuple[Field, ...]
     has_hidden: bool = False  # columns after these, that an index on an expression or a long value needs
@@ -93,7 +93,7 @@ def _computed(extra: str | None) -> str:
     return next((how for how in ("stored", "virtual") if f"{how} generated" in (extra or "").lower()), "")
 
 
-@dataclass(frozen=True)
+@record
 class Cascade:
     """A write to `parent` by which InnoDB changes the table, and logs nothing of that."""
 

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterable
-from dataclasses import dataclass
 from uuid import UUID
+
+from tidegate.records import record
 
 Gtid = tuple[str, int]  # its origin and its number. The origin is "uuid" or "uuid:tag", or MariaDB's "domain-server"
 Spans = tuple[tuple[int, int], ...]
 
 
-@dataclass(frozen=True)
+@record
 class MySQLGtids:
     spans: dict[str, Spans]
 
@@ -66,7 +67,7 @@ def _joined(spans: list[tuple[int, int]]) -> Spans:
     return tuple(joined)
 
 
-@dataclass(frozen=True)
+@record
 class MariaDBGtids:
     last: dict[str, Gtid]  # of each domain
 

@@ -5,19 +5,19 @@ from __future__ import annotations
 import struct
 import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from tidegate.backends.mysql.log.cells import UNKNOWN, Unreadable
 from tidegate.backends.mysql.log.definitions import Cascade, Definition
 from tidegate.backends.mysql.log.events import DELETE, ROWS, UPDATE
 from tidegate.backends.mysql.log.pages import Branch, Logged, Pages, Said
 from tidegate.backends.mysql.log.rows import Decoder, Image
+from tidegate.records import record
 from tidegate.schema import TableName
 
 Change = tuple[Logged, Image | None, Image | None]
 
 
-@dataclass(frozen=True)
+@record
 class Stretch:
     """The transactions that committed from `start` up to `end`."""
 
@@ -63,7 +63,7 @@ class Stretch:
         return min(ours, default=self.end), sorted(others | set(aside) - {one.xid for one in self._ended()})
 
 
-@dataclass(frozen=True)
+@record
 class Shapes:
     """A table's columns through a stretch, in which `altered` are the places of its ALTERs."""
 

@@ -17,6 +17,7 @@ from tidegate.backends.mysql.log.gtids import Gtid, Gtids
 from tidegate.backends.mysql.log.statements import Statement, unquoted
 from tidegate.backends.mysql.log.stream import Event
 from tidegate.changes import BATCH_BYTES
+from tidegate.records import record
 from tidegate.running.spools import Kept, Spool
 from tidegate.schema import TableName
 
@@ -35,7 +36,7 @@ class Logged(NamedTuple):
     body: bytes
 
 
-@dataclass(frozen=True)
+@record
 class Said:
     """A statement that concerns a watched table; or, with none, something that may have changed any table."""
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-from dataclasses import dataclass
 
 from tidegate.backends.mysql import catalog
 from tidegate.backends.mysql.connection import Connection
@@ -11,6 +10,7 @@ from tidegate.backends.mysql.definitions import account
 from tidegate.backends.mysql.log.gtids import Gtids, MariaDBGtids, MySQLGtids
 from tidegate.dialect import quote
 from tidegate.errors import Blocked, LoadError, UsageError
+from tidegate.records import record
 from tidegate.schema import TableName
 from tidegate.source import Row
 
@@ -92,7 +92,7 @@ def _is_replica(connection: Connection) -> bool:
     return any(int(count) for _, count in connection.query("SHOW GLOBAL STATUS LIKE 'Slaves_running'"))
 
 
-@dataclass(frozen=True)
+@record
 class Server:
     name: str  # which tells it from its replicas, whose files and offsets are others
     stem: str  # of its files' names

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
+from tidegate.records import record
 from tidegate.schema import TableName
 
 _TOKEN = re.compile(
@@ -36,7 +36,7 @@ def unquoted(token: str) -> str:
     return token[1:-1].replace(token[0] * 2, token[0]) if token[0] in '`"' else token
 
 
-@dataclass(frozen=True)
+@record
 class Statement:
     database: str
     words: tuple[str, ...]  # in lower case
@@ -111,7 +111,7 @@ class Statement:
         return Alteration(tuple(removed), tuple(modified), adds or bool(removed or modified))
 
 
-@dataclass(frozen=True)
+@record
 class Alteration:
     removed: tuple[str, ...] = ()  # columns that were dropped or renamed
     modified: tuple[str, ...] = ()

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from tidegate.backends.postgres.connection import Connection
 from tidegate.changes import Position
+from tidegate.records import record
 from tidegate.source import Snapshot
 
 _NOW = """
@@ -24,7 +24,7 @@ def shown(lsn: int) -> str:
     return f"{lsn >> 32:X}/{lsn & 0xFFFFFFFF:X}"
 
 
-@dataclass(frozen=True)
+@record
 class Moment:
     lsn: int  # every transaction that the snapshot sees committed before this
     next: int  # the first transaction id that had not ended

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from tidegate.backends.postgres import catalog
 from tidegate.backends.postgres.log.moments import Moment
 from tidegate.changes import BATCH_BYTES
+from tidegate.records import record
 from tidegate.schema import Table, TableName
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ _MOST_WAITING = 2 * BATCH_BYTES  # unparsed, over all tables
 _parser = ThreadPoolExecutor(1, "tidegate-parse")
 
 
-@dataclass(frozen=True)
+@record
 class Page:
     """Rows of one shape; or, with none, a truncate."""
 
@@ -34,7 +35,7 @@ class Page:
     rows: Kept | None = None
 
 
-@dataclass(frozen=True)
+@record
 class Stretch:
     """A table's pages, of which the commits in `[start, until)` count, but for those `left_out`."""
 

@@ -5,18 +5,18 @@ from __future__ import annotations
 import json
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from tidegate.changes import DELETE, MOVED, UPSERT
+from tidegate.records import record
 
 BEFORE = "b"  # a row as it was before the update that follows it, which is then MOVED
 HEAD = ("lsn", "time", "kind", "unchanged")
 
 
-@dataclass(frozen=True)
+@record
 class Shape:
     """A table's columns as they were when its next rows were written."""
 
@@ -58,7 +58,7 @@ def counting(size: int) -> pa.Array:
     return pc.cumulative_sum(pa.repeat(_int(1), size), start=_int(-1))
 
 
-@dataclass(frozen=True)
+@record
 class _Tuples:
     values: list[pa.Array]
     unchanged: list[pa.Array]

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from tidegate.backends.postgres import catalog
 from tidegate.changes import Position
 from tidegate.errors import Error, LoadError
+from tidegate.records import record
 from tidegate.schema import Table
 from tidegate.source import Row
 
@@ -52,7 +52,7 @@ SELECT
    FROM pg_index WHERE indrelid IN ({{family}}) AND NOT indimmediate AND indisunique)"""
 
 
-@dataclass(frozen=True)
+@record
 class Facts:
     sends_all: bool | None  # None if there is no publication
     leaves: Sequence[Mapping[str, Any]]  # the tables that hold its rows: itself, or its partitions and children

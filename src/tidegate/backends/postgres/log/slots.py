@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import time
-from dataclasses import dataclass
 
 from tidegate.backends.postgres.connection import Connection
 from tidegate.backends.postgres.log.moments import shown
 from tidegate.changes import Position
 from tidegate.errors import Blocked, Error, LoadError
+from tidegate.records import record
 
 _SERVER = """
 SELECT current_setting('wal_level'), pg_is_in_recovery(), current_user,
@@ -26,7 +26,7 @@ _WRITERS = "SELECT 1 FROM pg_locks WHERE locktype = 'transactionid' LIMIT 1"
 _WORTH_FREEING = 32 << 20  # bytes of log
 
 
-@dataclass(frozen=True)
+@record
 class Slot:
     name: str
     confirmed: int  # it no longer has the commits before this
