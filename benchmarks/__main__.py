@@ -5,6 +5,7 @@ import json
 import os
 import platform
 import sys
+import time
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -37,16 +38,17 @@ def parse_arguments():
     add("--rows", type=int, default=orders.STANDARD_ROWS, help="rows in the table; changes scale with it (%(default)s)")
     add("--size", type=int, action="append", help="rows of a table in scale; repeatable (--rows, and ten times that)")
     add("--runs", type=int, default=500, help="runs in creep (%(default)s)")
+    add("--tables", type=int, default=200, help="tables in many_tables (%(default)s)")
     add("--repeat", type=int, default=1, help="passes of each suite; the median time is shown (%(default)s)")
     add("--suite", action="append", choices=SUITES, help="repeatable (all)")
     add("--target", action="append", choices=TARGETS, help="repeatable (all)")
     add("--only", action="append", choices=TOOLS, help="time only this tool; repeatable (all)")
     add("--no-peers", action="store_true", help="leave out the peers, for quick tuning")
     add("--peers-python", metavar="PATH", help="an interpreter that has benchmarks/requirements.txt installed")
-    add("--json", type=Path, metavar="FILE", help="also write the results here")
+    add("--json", type=Path, metavar="FILE", help="also write the results here, for benchmarks.publish")
     arguments = parser.parse_args()
-    if arguments.rows < FEWEST_ROWS or arguments.repeat < 1:
-        parser.error(f"--rows must be at least {FEWEST_ROWS}, and --repeat at least 1")
+    if arguments.rows < FEWEST_ROWS or min(arguments.repeat, arguments.tables) < 1:
+        parser.error(f"--rows must be at least {FEWEST_ROWS}, and --repeat and --tables at least 1")
     arguments.size = tuple(set(arguments.size or (arguments.rows, arguments.rows * 10)))
     if min(arguments.size) < arguments.rows // 10 or arguments.runs < 10:
         parser.error("--size must be at least a tenth of --rows, and --runs at least 10")
@@ -60,7 +62,7 @@ def prepare(arguments, suites):
     needs_peers = any(peer in tools for suite in suites.values() for peer in suite.PEERS)
     peers_python = environments.prepare_peers(arguments.peers_python) if needs_peers else None
     targets = tuple(dict.fromkeys(arguments.target or TARGETS))
-    return Setup(arguments.rows, targets, tools, peers_python, arguments.size, arguments.runs)
+    return Setup(arguments.rows, targets, tools, peers_python, arguments.size, arguments.runs, arguments.tables)
 
 
 def describe(server, arguments):
@@ -102,16 +104,19 @@ def main():
             orders.create(database, setup.rows)
             return database
 
-        records = {}
+        records, left_out = {}, [tool for tool in TOOLS if tool not in setup.tools]
         for name, suite in suites.items():
-            passes = [run_pass(suite, server, template, setup) for _ in range(arguments.repeat)]
-            cases = summarise(passes)
+            began = time.monotonic()
+            cases = summarise([run_pass(suite, server, template, setup) for _ in range(arguments.repeat)])
+            print(f"{name} took {time.monotonic() - began:.0f} s", file=sys.stderr)
             if not cases:
                 continue
-            print(f"\n## {name}\n\n{suite.__doc__}\n\n{report.markdown(cases)}", flush=True)
-            records[name] = report.records(cases, passes)
+            records[name] = report.records(cases)
+            print(f"\n## {name}\n\n{suite.__doc__}\n\n{report.markdown(records[name])}", flush=True)
             if arguments.json:  # after each suite, so that a later failure does not lose this one
-                arguments.json.write_text(json.dumps(conditions | {"suites": records}, indent=2) + "\n")
+                arguments.json.write_text(
+                    json.dumps(conditions | {"left_out": left_out, "suites": records}, indent=2) + "\n"
+                )
 
 
 if __name__ == "__main__":

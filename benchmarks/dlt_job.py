@@ -32,7 +32,7 @@ def scd2(orders):
 STRATEGIES = {"replace": replace, "upsert": upsert, "scd2": scd2}
 
 
-def main(source, target, strategy):
+def load(source, target, strategy, lag=None):
     os.environ["RUNTIME__DLTHUB_TELEMETRY"] = "false"
     os.environ["DLT_DATA_DIR"] = os.path.abspath("dlt")  # its state goes when the working folder does
 
@@ -46,14 +46,15 @@ def main(source, target, strategy):
         backend_kwargs={"conn": source, "return_type": "arrow_stream"},
         chunk_size=100_000,
         reflection_level="full_with_precision",
-        incremental=dlt.sources.incremental("updated_at"),
+        incremental=dlt.sources.incremental("updated_at", lag=lag),
     )
     STRATEGIES[strategy](orders)
 
     connect = dlt.destinations.postgres if target.startswith("postgresql:") else dlt.destinations.duckdb
     pipeline = dlt.pipeline("benchmark", destination=connect(target), dataset_name="loaded")
     pipeline.run(orders, loader_file_format="parquet")
+    return pipeline
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    load(*sys.argv[1:])

@@ -36,6 +36,12 @@ def digest(database, table="orders"):
     return dict(zip(sums, values, strict=True))
 
 
+def totals(database, table="orders"):
+    """Far quicker than a digest, and enough to show that a run did its work: every update raises an amount."""
+    [values] = database.rows(f"SELECT count(*), round(sum(amount) * 100)::bigint FROM {table}")
+    return dict(zip(("row count", "amount"), values, strict=True))
+
+
 def require_equal(expected, found, label):
     if differing := [name for name in expected if expected[name] != found[name]]:
         raise BenchmarkError(f"{label} differs from the source in: {', '.join(differing)}")

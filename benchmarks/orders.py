@@ -47,11 +47,15 @@ class Change:
         return f"{self.changed:,} changed" + (f", {self.deleted:,} deleted" if self.deleted else "")
 
 
+def insert(first, last, stamp):
+    return INSERT.format(statuses=STATUSES, stamp=stamp, first=first, last=last)
+
+
 def create(database, rows):
     """Fill the table with a year of orders that ended yesterday."""
     stamp = f"now() - interval '366 days' + id * (interval '365 days' / {rows})"
     database.run(CREATE)
-    database.run(INSERT.format(statuses=STATUSES, stamp=stamp, first=1, last=rows))
+    database.run(insert(1, rows, stamp))
     database.run(
         "SET maintenance_work_mem = '1GB'; ALTER TABLE orders ADD PRIMARY KEY (id); CREATE INDEX ON orders (updated_at)"
     )
@@ -92,5 +96,5 @@ def _statements(change, last, part, parts):
     return [
         (f"DELETE FROM orders WHERE {spread(change.deleted, offset=2)}", len(share(change.deleted))),
         (f"{amend} WHERE {spread(updates, offset=1)}", len(share(updates))),
-        (INSERT.format(statuses=STATUSES, stamp=NOW, first=last + 1 + new.start, last=last + new.stop), len(new)),
+        (insert(last + 1 + new.start, last + new.stop, NOW), len(new)),
     ]

@@ -1,12 +1,15 @@
 """What a suite measures, and the goals that it is held to."""
 
 import statistics
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from benchmarks.measure import Timing
 
 FIRST_LOAD = "first load"
 PEERS = ("dlt", "reladiff", "debezium")
+ONE_TABLE = "one table"
+YARDSTICKS = {"floor": "the floor", ONE_TABLE: ONE_TABLE}  # timings that tidegate's is a multiple of
+LOST = "Rows lost"
 
 
 @dataclass(frozen=True)
@@ -18,7 +21,8 @@ class Case:
     timings: dict[str, Timing | None]
     goals: tuple = ()
     note: str = ""
-    beside: str = FIRST_LOAD  # the name of its base: the case that it is compared with, into the same target
+    beside: str = ""  # the name of its base: the case that it is compared with, into the same target
+    figures: dict[str, int] = field(default_factory=dict)  # counts, by their heading
 
     def ratio(self, tool, other):
         """How many times as long as `other` the tool took."""
@@ -40,6 +44,19 @@ class FasterThan:
     def is_met(self, case, base):
         ratio = case.ratio(self.peer, "tidegate")
         return None if ratio is None else ratio >= self.times
+
+
+@dataclass(frozen=True)
+class Within:
+    times: float
+    yardstick: str
+
+    def __str__(self):
+        return f"within {self.times:g}x {YARDSTICKS[self.yardstick]}"
+
+    def is_met(self, case, base):
+        ratio = case.ratio("tidegate", self.yardstick)
+        return None if ratio is None else ratio <= self.times
 
 
 @dataclass(frozen=True)
@@ -95,6 +112,14 @@ class Drains:
         return timing and (self.changes / timing.seconds >= 60_000 or (case.ratio("floor", "tidegate") or 0) >= 0.4)
 
 
+class LosesNone:
+    def __str__(self):
+        return "no row lost"
+
+    def is_met(self, case, base):
+        return case.figures[LOST] == 0
+
+
 @dataclass(frozen=True)
 class Holds:
     """A goal that the suite judged itself."""
@@ -113,17 +138,18 @@ SMALL_MEMORY = MemoryUnder(400)
 
 
 def share_of_base(case, base):
-    ours, theirs = case.timings["tidegate"], base and base.timings["tidegate"]
+    ours, theirs = case.timings.get("tidegate"), base and base.timings["tidegate"]
     return ours.seconds / theirs.seconds if ours and theirs else None
 
 
 def summarise(passes):
-    """Fold the passes of a suite into one: the median time, and the most memory and rows read."""
+    """Fold the passes of a suite into one: the median time, and the most memory, rows read and each count."""
     return [
         replace(
             repeats[0],
             timings={tool: _fold([case.timings[tool] for case in repeats]) for tool in repeats[0].timings},
             note=next((case.note for case in repeats if case.note), ""),
+            figures={heading: max(case.figures[heading] for case in repeats) for heading in repeats[0].figures},
         )
         for repeats in zip(*passes, strict=True)
     ]
@@ -136,4 +162,5 @@ def _fold(timings):
         seconds=statistics.median(timing.seconds for timing in timings),
         megabytes=max((timing.megabytes for timing in timings if timing.megabytes), default=None),
         read=max((timing.read for timing in timings if timing.read is not None), default=None),
+        samples=tuple(seconds for timing in timings for seconds in timing.samples or [timing.seconds]),
     )

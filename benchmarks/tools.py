@@ -1,19 +1,22 @@
-"""How each tool is run. Every function times one whole process."""
+"""How each tool is run. A timing is of one whole process."""
 
 import json
 import os
 import shlex
+import subprocess
 import sys
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 from benchmarks import orders
-from benchmarks.measure import BenchmarkError, measure
+from benchmarks.measure import NO_TELEMETRY, BenchmarkError, measure
 from tests.support.command import cli
 from tests.support.host import LOOPBACK
 from tests.support.programs import postgres_bin
 
 DLT_JOB = Path(__file__).with_name("dlt_job.py")
+DLT_RESIDENT = Path(__file__).with_name("dlt_resident.py")
 DEBEZIUM_JOB = Path(__file__).with_name("debezium_job.py")
 DLT_SCHEMA = "loaded"
 
@@ -22,8 +25,8 @@ def tidegate(command, source, copy, options=()):
     timing, done = measure(
         [sys.executable, "-m", "tidegate", command, source, copy.database, *options, "--json"], copy.folder
     )
-    [table] = json.loads(done.stdout)["tables"]
-    return replace(timing, read=table.get("read"))
+    reads = [table.get("read") for table in json.loads(done.stdout)["tables"]]
+    return replace(timing, read=None if None in reads else sum(reads))
 
 
 def prepare(source, options):
@@ -35,10 +38,31 @@ def debezium(python, source, slot, count, copy):
 
 
 def dlt(python, source, copy, strategy):
-    target = copy.database
-    if target.kind == "postgres":
-        target = target.as_role("postgres", "unused")  # dlt insists on a password, though the server asks for none
-    return measure([python, DLT_JOB, source, target, strategy], copy.folder)[0]
+    return measure([python, DLT_JOB, source, _for_dlt(copy.database), strategy], copy.folder)[0]
+
+
+@contextmanager
+def resident_dlt(python, source, copy, lag):
+    """A function that has one dlt process run once more, and returns the rows that it loaded."""
+    command = map(str, [python, DLT_RESIDENT, source, _for_dlt(copy.database), lag])
+    pipes, log = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}, copy.folder / "dlt.log"
+
+    def run():
+        print(file=process.stdin, flush=True)
+        if not (answer := process.stdout.readline()):
+            raise BenchmarkError(f"dlt stopped:\n{log.read_text()[-4000:]}")
+        return int(answer)
+
+    with (
+        log.open("w") as errors,
+        subprocess.Popen(command, cwd=copy.folder, env=os.environ | NO_TELEMETRY, stderr=errors, **pipes) as process,
+    ):
+        yield run
+
+
+def _for_dlt(target):
+    """It insists on a password, though the server asks for none."""
+    return target.as_role("postgres", "unused") if target.kind == "postgres" else target
 
 
 def reladiff(python, source, copy):

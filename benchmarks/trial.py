@@ -1,5 +1,6 @@
 """One pass of a suite: a fresh source, the tools' copies of it, and the same conditions for every timed run."""
 
+import re
 import shutil
 import sys
 import tempfile
@@ -9,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 
 from benchmarks import orders, tools
-from benchmarks.equality import digest, require_equal
+from benchmarks.equality import digest, require_equal, totals
 from benchmarks.lake import Lake
 from tests.support.databases import Database, DuckDB
 from tests.support.server import PostgresServer
@@ -24,6 +25,7 @@ class Setup:
     peers_python: Path | None
     sizes: tuple[int, ...]
     runs: int
+    tables: int
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Copy:
 
     @property
     def table(self):
-        return f"{tools.DLT_SCHEMA}.orders" if self.tool == "dlt" else "orders"
+        return f"{tools.DLT_SCHEMA}.orders" if self.tool.startswith("dlt") else "orders"
 
     def megabytes(self):
         """On disk. Of a Delta table, only the files of its current version: VACUUM removes the others."""
@@ -57,22 +59,26 @@ class Trial:
         self.setup = setup
         self._template = template
         self._copies = {}
+        self._loaded = {}  # the query for each copy's current rows
         self._cleanup = ExitStack()
 
     def __enter__(self):
         self.folder = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="tidegate-benchmark-")))
-        self._expected = None
+        self._expected = {}
         self._window = "true"
         return self
 
-    def __exit__(self, *_):
-        self._cleanup.close()
+    def __exit__(self, failure, *_):
+        with self._cleanup:
+            if not failure:
+                for tool, target in self._loaded:
+                    self._check(tool, target, digest)
 
     @cached_property
     def source(self):
         if self._template:
-            return self._new_database(self.server, f"TEMPLATE {self._template().name}")
-        source = self._new_database(self.server)
+            return self.new_database(options=f"TEMPLATE {self._template().name}")
+        source = self.new_database()
         orders.create(source, self.setup.rows)
         return source
 
@@ -86,10 +92,10 @@ class Trial:
     def copy(self, tool, target):
         """The tool's own target of that kind, which is empty until the tool first runs."""
         if (tool, target) not in self._copies:
-            folder = self.folder / f"{tool}-{target}"
+            folder = self.folder / re.sub(r"\W+", "-", f"{tool} {target}")
             folder.mkdir()
             if target == "postgres":
-                database = self._new_database(self._target_server)
+                database = self.new_database(self._target_server)
             else:
                 database = Lake(folder / "lake") if target == "delta" else DuckDB(folder / "warehouse.duckdb")
             self._copies[tool, target] = Copy(tool, database, folder)
@@ -97,6 +103,9 @@ class Trial:
 
     def discard(self, tool, target):
         """Have the tool's next run start from an empty target."""
+        if (tool, target) in self._loaded:
+            self._check(tool, target, digest)
+            del self._loaded[tool, target]
         if copy := self._copies.pop((tool, target), None):
             shutil.rmtree(copy.folder)
             if target == "postgres":
@@ -107,7 +116,7 @@ class Trial:
         self._window = f"updated_at > '{newest}'"
         if change != orders.Change(0):
             orders.apply(self.source, change, transactions)
-            self._expected = None
+            self._expected.clear()
 
     def drop_slots(self, names):
         ours = "FROM pg_replication_slots WHERE slot_name = ANY(%s)"
@@ -117,7 +126,7 @@ class Trial:
     def shrink(self, rows):
         self.source.run(f"DELETE FROM orders WHERE id > {rows}")
         self.source.run("VACUUM FULL ANALYZE orders")
-        self._expected = None
+        self._expected.clear()
 
     def time(self, tool, target, run):
         """The timing of `run(copy)`, or None if the tool is left out."""
@@ -131,14 +140,17 @@ class Trial:
         return timing
 
     def load(self, tool, target, run, current="true"):
-        """Like `time`, and then the copy's rows that match `current` must equal the source."""
+        """Like `time`, and the copy's rows that match `current` must equal the source.
+
+        Their totals are checked now. Their values take longer than most runs, so they wait for the copy's end.
+        """
+        is_first = (tool, target) not in self._loaded
         timing = self.time(tool, target, run)
         if timing:
             copy = self.copy(tool, target)
-            found = digest(copy.database, f"(SELECT * FROM {copy.table} WHERE {current}) AS current_rows")
-            self._expected = self._expected or digest(self.source)
-            require_equal(self._expected, found, f"{tool}'s copy in {target}")
-            if target == "postgres":
+            self._loaded[tool, target] = f"(SELECT * FROM {copy.table} WHERE {current}) AS current_rows"
+            self._check(tool, target, totals)
+            if target == "postgres" and is_first:
                 copy.database.run(f"ANALYZE {copy.table}")  # as autovacuum would, before the next run
         return timing
 
@@ -160,10 +172,20 @@ class Trial:
         For a first load into PostgreSQL it writes them too, and adds the key.
         """
         if target == "postgres" and self._window == "true":
-            return self.load("floor", target, lambda copy: tools.psql_pipe(self.source, copy))
+            if timing := self.time("floor", target, lambda copy: tools.psql_pipe(self.source, copy)):
+                require_equal(totals(self.source), totals(self.copy("floor", target).database), "psql's copy")
+                self.discard("floor", target)
+            return timing
         return self.time("floor", target, lambda copy: tools.psql_read(self.source, copy.folder, self._window))
 
-    def _new_database(self, server, options=""):
+    def new_database(self, server=None, options=""):
+        server = server or self.server
         database = server.new_database(options=options)
         self._cleanup.callback(server.drop_database, database)
         return database
+
+    def _check(self, tool, target, summary):
+        if summary not in self._expected:
+            self._expected[summary] = summary(self.source)
+        found = summary(self.copy(tool, target).database, self._loaded[tool, target])
+        require_equal(self._expected[summary], found, f"{tool}'s copy in {target}")

@@ -3,9 +3,22 @@
 Its `TARGETS`, if it has any, take the place of DuckDB and PostgreSQL.
 """
 
-from benchmarks.suites import creep, cursor, files, follow, full_path, history, log, mirror, mysql, scale
+from benchmarks.suites import (
+    creep,
+    cursor,
+    files,
+    follow,
+    full_path,
+    history,
+    log,
+    lost_rows,
+    many_tables,
+    mirror,
+    mysql,
+    scale,
+)
 
 SUITES = {
     suite.__name__.rpartition(".")[2]: suite
-    for suite in (cursor, mirror, history, full_path, log, follow, mysql, files, scale, creep)
+    for suite in (cursor, lost_rows, many_tables, mirror, history, full_path, log, follow, mysql, files, scale, creep)
 }

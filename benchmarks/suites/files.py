@@ -6,7 +6,7 @@ from functools import partial
 
 from benchmarks import tools
 from benchmarks.measure import measure
-from benchmarks.results import FIRST_LOAD, SMALL_MEMORY, Case, Holds
+from benchmarks.results import FIRST_LOAD, SMALL_MEMORY, Case, Within
 
 PEERS = ()
 READ_CSV = (
@@ -29,10 +29,7 @@ def run(trial):
     # The floor reads amounts as floats, so its copy is not held to the source's values.
     timings = {"floor": trial.time("floor", "duckdb", runs["floor"])}
     timings["tidegate"] = trial.load("tidegate", "duckdb", runs["tidegate"])
-    goals = (SMALL_MEMORY,)
-    if all(timings.values()):
-        goals += (Holds("at most 2x read_csv", timings["tidegate"].seconds <= 2 * timings["floor"].seconds),)
-    yield Case("duckdb", FIRST_LOAD, timings, goals)
+    yield Case("duckdb", FIRST_LOAD, timings, (Within(2, "floor"), SMALL_MEMORY))
     yield Case("duckdb", "no change", {"tidegate": trial.load("tidegate", "duckdb", runs["tidegate"])})
 
 

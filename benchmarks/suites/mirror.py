@@ -20,7 +20,7 @@ def run(trial):
     trial.change(change)
     for target in trial.setup.targets:
         goals = (ShareOfFirstLoad(0.25), ReadsAtMost(change.changed), SMALL_MEMORY)
-        yield Case(target, str(change), {"tidegate": trial.load("tidegate", target, sync)}, goals)
+        yield Case(target, str(change), {"tidegate": trial.load("tidegate", target, sync)}, goals, beside=FIRST_LOAD)
 
     for target in trial.setup.targets:
         yield _verify(trial, target)
@@ -38,4 +38,4 @@ def _verify(trial, target):
         except BenchmarkError as error:
             note = f"reladiff gave no result ({str(error).strip().splitlines()[-1]})"
     goals = (ShareOfFirstLoad(1.5), FasterThan("reladiff"), SMALL_MEMORY)
-    return Case(target, "verify, no drift", {"tidegate": ours, "reladiff": theirs}, goals, note)
+    return Case(target, "verify, no drift", {"tidegate": ours, "reladiff": theirs}, goals, note, beside=FIRST_LOAD)
