@@ -133,7 +133,7 @@ class Reader:
 
 
 @pytest.fixture
-def reader(pg, duck, monkeypatch, capsys):
+def reader(pg, pg_target, monkeypatch, capsys):
     """The command's `main` takes over its process, so what it sets is put back."""
     pg.run(SHOP)
     log = logging.getLogger("tidegate")
@@ -141,7 +141,7 @@ def reader(pg, duck, monkeypatch, capsys):
     threshold, level, environment = gc.get_threshold(), log.level, dict(os.environ)
     monkeypatch.setattr(log, "handlers", list(log.handlers))
     os.environ.update(SHOP_URL=pg.url, SALT="coarse sea salt")
-    yield Reader(pg, duck, monkeypatch, capsys)
+    yield Reader(pg, pg_target, monkeypatch, capsys)
     for number, handler in handlers.items():
         signal.signal(number, handler)
     gc.set_threshold(*threshold)
