@@ -41,8 +41,12 @@ def did_you_mean(name: str, candidates: Iterable[str]) -> str:
 
 def missing_extra(extra: str, needed_for: str) -> UsageError:
     """To raise where the import of an optional package fails."""
-    command = f"pip install '.[{extra}]'"
-    return UsageError(f"{needed_for} needs the extra {extra}. In a clone of tidegate, run: {command}", "missing_extra")
+    from tidegate.extras import install_command
+
+    fix = f"In a clone of tidegate, run: pip install '.[{extra}]'"
+    if command := install_command(extra):
+        fix = f"In a clone, pip install '.[{extra}]' adds it. Anywhere, run: {command}"
+    return UsageError(f"{needed_for} needs the extra {extra}. {fix}", "missing_extra")
 
 
 class Error(Exception):

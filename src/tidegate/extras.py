@@ -1,0 +1,32 @@
+"""The command that adds an extra to this very installation."""
+
+from __future__ import annotations
+
+import re
+import shlex
+import sys
+from importlib.metadata import PackageNotFoundError, distribution
+from importlib.util import find_spec
+
+
+def install_command(extra: str) -> str | None:
+    """None if tidegate runs without having been installed.
+
+    It names the extra's packages, not tidegate: the clone or wheel may be gone, a git URL may hold a token, and no
+    package index has the project.
+    """
+    try:
+        installed = distribution("tidegate")
+    except PackageNotFoundError:
+        return None
+    of_extra = re.compile(rf"(.+?)\s*;\s*extra == ['\"]{extra}['\"]")
+    packages = [found[1] for line in installed.requires or () if (found := of_extra.fullmatch(line))]
+    if not packages:
+        return None
+    if find_spec("pip"):
+        installer = [sys.executable, "-m", "pip", "install"]
+    elif (installed.read_text("INSTALLER") or "").strip() == "uv":
+        installer = ["uv", "pip", "install", "--python", sys.executable]
+    else:
+        installer = ["pip", "--python", sys.executable, "install"]
+    return shlex.join(installer + packages)
