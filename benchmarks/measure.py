@@ -24,14 +24,14 @@ class Timing:
     samples: tuple[float, ...] = ()  # the seconds that these are the median of
 
 
-def measure(command, folder):
+def measure(command, folder, env=None):
     """Run `command` in `folder`, and return its timing and the finished process."""
     command = [str(part) for part in command]
     with tempfile.NamedTemporaryFile("r") as report:
         done = subprocess.run(
             [sys.executable, "-I", "-S", STOPWATCH, report.name, *command],
             cwd=folder,
-            env=os.environ | NO_TELEMETRY,
+            env=os.environ | NO_TELEMETRY | (env or {}),
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,

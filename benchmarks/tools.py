@@ -21,9 +21,9 @@ DEBEZIUM_JOB = Path(__file__).with_name("debezium_job.py")
 DLT_SCHEMA = "loaded"
 
 
-def tidegate(command, source, copy, options=()):
+def tidegate(command, source, copy, options=(), env=None):
     timing, done = measure(
-        [sys.executable, "-m", "tidegate", command, source, copy.database, *options, "--json"], copy.folder
+        [sys.executable, "-m", "tidegate", command, source, copy.database, *options, "--json"], copy.folder, env
     )
     reads = [table.get("read") for table in json.loads(done.stdout)["tables"]]
     return replace(timing, read=None if None in reads else sum(reads))

@@ -23,8 +23,10 @@ def run(trial):
     keys = product(sizes, TRACKERS, trial.setup.targets)
     copies = {(side, tracker, target): trial.copy(f"{side}, {tracker}", target) for side, tracker, target in keys}
 
-    def sync(side, tracker, target, route=str):
-        return tools.tidegate("sync", route(sources[side]), copies[side, tracker, target], TRACKERS[tracker])
+    def sync(side, tracker, target, port=trial.server.port):
+        # The port stays out of the URL: at a new address, the first run takes each table on its own to record it.
+        source = sources[side].url.replace(f":{trial.server.port}/", "/")
+        return tools.tidegate("sync", source, copies[side, tracker, target], TRACKERS[tracker], {"PGPORT": str(port)})
 
     with ThreadPoolExecutor(4) as pool:  # the first loads are not timed
         for (side, *_), timing in zip(copies, pool.map(lambda key: sync(*key), copies), strict=True):
@@ -32,10 +34,10 @@ def run(trial):
     trial.server.database().run("CHECKPOINT")
 
     with Proxy(trial.server, delay=DELAY) as proxy:
-        links = {"direct": str, f"{DELAY * 1000:g} ms away": proxy.route}
+        links = {"direct": trial.server.port, f"{DELAY * 1000:g} ms away": proxy.port}
         for target, tracker, link in product(trial.setup.targets, TRACKERS, links):
             name = f"{trial.setup.tables} tables, {tracker}, {link}"
-            idle = partial(sync, tracker=tracker, target=target, route=links[link])
+            idle = partial(sync, tracker=tracker, target=target, port=links[link])
             rounds = [{side: _require_read(idle(side), 0) for side in sizes} for _ in range(ROUNDS)]
             yield from summarise([[Case(target, name, timings, GOALS)] for timings in rounds])
 
