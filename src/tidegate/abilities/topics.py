@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 
 from tidegate.changes import Batches, Events, Position, Reject
+from tidegate.records import record
 from tidegate.schema import Column, Table
 from tidegate.source import Fetch
 
@@ -43,7 +43,7 @@ class Haul(ABC):
         """The table that the events would leave."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class TopicFetch(Fetch):
     haul: Haul
     proof: Haul | None  # for `sync --verify`: all of the topic, up to the same ends

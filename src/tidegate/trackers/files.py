@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tidegate.changes import Changes, Events, Position, Reject
 from tidegate.errors import FetchAll
 from tidegate.filters import NOTHING, Filter, Raw
 from tidegate.planning.job import Job
+from tidegate.records import record
 from tidegate.schema import Table
 from tidegate.source import Fetch, Snapshot, Source
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class Delivery(Fetch):
     """What the source found. Its table has one row for each key, where the mode wants that."""
 
