@@ -81,7 +81,7 @@ class Fetch:
 
     since: Value | None  # None is everything
     state_version: int
-    warnings: tuple[Notice, ...] = ()
+    warnings: tuple[Notice, ...]
 
 
 def _value(table: Table, column: Column) -> str:

@@ -36,7 +36,7 @@ class Function(DuckDB):
         return []
 
     def fetch(self, table: TableName, options: TableOptions, state: State | None) -> Fetch:
-        asked = Fetch(_since(options, state), state.version if state else 0)
+        asked = Fetch(_since(options, state), state.version if state else 0, ())
         if self._fetched.get(table) != asked:
             last = state.details if state else None
             known = {column.name: column.type for column in (last.inputs or last.columns)} if last else {}

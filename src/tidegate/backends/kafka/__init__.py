@@ -97,7 +97,7 @@ class Kafka(DuckDB):
                 proof = self._haul(table, options, state.asking_for_all(), haul.extents)
             self._fetched[table] = (
                 (options, state),
-                TopicFetch(None, state.version if state else 0, haul=haul, proof=proof),
+                TopicFetch(None, state.version if state else 0, (), haul=haul, proof=proof),
             )
             self._tables[table] = haul.shape.table(table)
         fetch = self._fetched[table][1]
