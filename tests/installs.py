@@ -34,7 +34,8 @@ def core(programs, fixture):
     keep_current(programs, orders, duck)
     assert sync(programs, duck, fixture("pg_target"), "-t", "orders", "--cursor", "updated_at") == 301
     assert "orders" in run(programs / "python", "-m", "tidegate", "status", duck)
-    assert "<style>" in run(programs / "tidegate", "report", duck)
+    run(programs / "tidegate", "report", duck, "--output", "report.html")
+    assert "<style>" in Path("report.html").read_text()
     assert "backfill" in run(programs / "tidegate", "completion", "bash")
 
 
