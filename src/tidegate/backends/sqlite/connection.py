@@ -36,7 +36,7 @@ class Connection:
         uri = f"{Path(path).as_uri()}?mode={'rw' if access == 'read' else 'rwc'}"
         with self.translating():
             self.driver = sqlite3.connect(
-                uri, _LOCK_WAIT_SECONDS, isolation_level=None, check_same_thread=False, uri=True
+                uri, timeout=_LOCK_WAIT_SECONDS, isolation_level=None, check_same_thread=False, uri=True
             )
         if largest := memory.largest_row():  # SQLite then refuses a larger value before it reads it
             self.driver.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, min(largest, 2**31 - 1))
