@@ -11,7 +11,7 @@ from tests.support.command import changes, cli, sync
 from tests.support.compare import assert_same
 from tests.torture.copies import Copy, read_copy
 from tests.torture.loaders import Loaders
-from tidegate.failpoints import STEPS
+from tidegate.failpoints import RANGE_STEPS, STEPS
 
 OPTIONS = {"tables": ["orders"], "cursor": "updated_at", "lookback": "0s", "deletes": "apply"}
 # One load of this changes the schema, inserts, updates and deletes.
@@ -129,4 +129,4 @@ def test_the_variable_kills_the_command_too(orders, duck):
 def test_every_step_in_the_source_is_listed():
     code = "".join(path.read_text() for path in Path(tidegate.__file__).parent.rglob("*.py"))
 
-    assert set(re.findall(r'failpoints\.reach\("(\w+)"\)', code)) == set(STEPS)
+    assert set(re.findall(r'failpoints\.reach\("(\w+)"\)', code)) == {*STEPS, *RANGE_STEPS}

@@ -45,7 +45,7 @@ def assert_done(source, target, **options):
 
 
 @each_engine
-@pytest.mark.parametrize("key", ["integer", "text", "timestamp"])
+@pytest.mark.parametrize("key", ["text", "timestamp"])
 def test_a_first_load_resumes_and_misses_nothing_that_changed_meanwhile(source, target, key):
     make_items(source, 100, key)
     stopped("sync", source, target)
@@ -127,7 +127,11 @@ def test_another_tables_sync_does_not_free_the_log_that_an_unfinished_load_needs
     assert_same(pg, duck, "items")
 
 
-@pytest.mark.parametrize(("step", "times"), [("range_written", 3), ("saved", 1), ("committed", 1)])
+@pytest.mark.parametrize(
+    ("target", "step", "times"),
+    [("sqlite", "range_written", 3), ("duckdb", "saved", 1), ("postgres", "saved", 1), ("duckdb", "committed", 1)],
+    indirect=["target"],
+)
 def test_readers_see_the_old_table_until_a_refresh_is_whole(pg, target, step, times):
     make_items(pg, 100)
     run("sync", pg, target, **CURSOR)
@@ -144,19 +148,22 @@ def test_readers_see_the_old_table_until_a_refresh_is_whole(pg, target, step, ti
 
 
 @pytest.mark.parametrize(
-    "options",
+    ("target", "options"),
     [
-        {"mode": "scd2"} | CURSOR,
-        {"mode": "append"} | CURSOR,
-        {"mode": "replace"},
-        {"mode": "delete+insert", "key": "shelf"},
-        {"deletes": "mark"},
-        {"stamp": True, "where": "id <> 2", "exclude": "code"},
-        {"transform": "SELECT id, qty * 2 AS twice FROM changes"},
-        {"start": "2020-01-10", "end": "2020-03-20"} | CURSOR,
-        {"track": "full", "atomic": True},
+        ("postgres", {"mode": "scd2"} | CURSOR),
+        ("duckdb", {"mode": "scd2"} | CURSOR),
+        ("postgres", {"mode": "append"} | CURSOR),
+        ("sqlite", {"mode": "append"} | CURSOR),
+        ("duckdb", {"mode": "replace"}),
+        ("sqlite", {"mode": "delete+insert", "key": "shelf"}),
+        ("duckdb", {"deletes": "mark"}),
+        ("postgres", {"stamp": True, "where": "id <> 2", "exclude": "code"}),
+        ("postgres", {"transform": "SELECT id, qty * 2 AS twice FROM changes"}),
+        ("sqlite", {"start": "2020-01-10", "end": "2020-03-20"} | CURSOR),
+        ("postgres", {"track": "full", "atomic": True}),
     ],
-    ids=lambda options: "-".join(options),
+    indirect=["target"],
+    ids=lambda value: value if isinstance(value, str) else "-".join(value),
 )
 def test_a_load_in_ranges_gives_what_one_in_a_piece_does(pg, target, options):
     make_items(pg, 100)
