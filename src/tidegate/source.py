@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast
 
 from tidegate.changes import Batches, Chunk, Position, Rows
 from tidegate.dialect import Dialect, quote
-from tidegate.errors import LoadError, UsageError
+from tidegate.errors import Error, UsageError
 from tidegate.filters import EVERYTHING, NOTHING, Filter, Groups, Ranges, Raw, Value, all_of
 from tidegate.records import record
 from tidegate.results import Notice
@@ -272,7 +272,7 @@ class Source(ABC):
     @contextmanager
     def foreseeing(self, names: Sequence[TableName]) -> Iterator[None]:
         """A load describes its table again in its own snapshot, so these may grow stale."""
-        with suppress(LoadError), self.snapshot() as look:  # whichever table is at fault will say so itself
+        with suppress(Error), self.snapshot() as look:  # whichever table is at fault will say so itself
             self.foresight = Foresight(look.describe_all(names))
         try:
             yield
