@@ -1,6 +1,7 @@
 """Fixtures: a PostgreSQL server for each test process, and fresh databases for each test."""
 
 import os
+from collections import defaultdict
 from contextlib import contextmanager
 
 import pytest
@@ -14,6 +15,9 @@ from tests.support.server import PostgresServer
 pytest_plugins = ["tests.support.mysql_fixtures"]
 
 QUICK = {"architecture", "commands", "loading", "log", "modes", "no_lost_row", "pipeline_file", "reference", "state"}
+# Where the SQL under test is the same for all targets, a test's cases take the targets in turn.
+IN_TURN = {"faults", "groups", "history", "log_properties", "log_schema", "mirror", "refusals", "schema_changes"}
+IN_TURN |= {"shaping", "transforms"}
 
 ORDERS = """
 CREATE TABLE orders (
@@ -27,6 +31,29 @@ INSERT INTO orders (status, amount, updated_at)
 SELECT (ARRAY['new', 'paid', 'shipped'])[n % 3 + 1], n * 1.25, now() - (301 - n) * interval '1 hour'
 FROM generate_series(1, 300) AS n;
 """
+
+
+def pytest_addoption(parser):
+    parser.addoption("--every-target", action="store_true", help="run every case into every target")
+
+
+def pytest_collection_modifyitems(config, items):
+    cases = defaultdict(lambda: defaultdict(list))
+    for item in () if config.getoption("--every-target", False) else items:
+        params = getattr(getattr(item, "callspec", None), "params", {})
+        if item.path.stem.removeprefix("test_") in IN_TURN and "target" in params:
+            others = repr({name: value for name, value in params.items() if name != "target"})
+            cases[item.path, item.originalname][others].append(item)
+    left_out = {
+        item
+        for variants in cases.values()
+        if len(variants) >= 3  # so that each target still has a turn
+        for turn, targets in enumerate(variants.values())
+        for item in targets
+        if item is not targets[(turn + 1) % len(targets)]
+    }
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_itemcollected(item):

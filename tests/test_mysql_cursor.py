@@ -124,7 +124,7 @@ def test_a_session_that_is_always_in_some_transaction_does_not_hold_the_bound(ma
     sync(mariadb, lite, **BY_STAMP)
     with closing(mariadb.connect()) as busy:
         for day in (30, 20, 10):
-            time.sleep(1 - time.time() % 1)  # a transaction is known by the second of its start
+            time.sleep(1.1 - time.time() % 1)  # a transaction is known by the second of its start, on a coarse clock
             busy.execute("BEGIN; UPDATE orders SET n = n + 1 WHERE id = 1")
             mariadb.run(f"INSERT INTO orders (at) VALUES (now() - INTERVAL {day} DAY)")
             sync(mariadb, lite, **BY_STAMP)
