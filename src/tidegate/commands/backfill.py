@@ -63,7 +63,7 @@ def _backfill_source(
         ]
         for spec in specs:
             require_secret(spec.options.mask)
-        jobs = min(run.jobs, runner.connections.target().writers)
+        jobs = min(runner.options.jobs or 1, runner.connections.target().writers)
         work = partial(_load, runner, options, progress)
         loaded = keep_published(
             runner, lambda: each_table(runner, specs, lambda spec: spec, work, jobs)

@@ -79,7 +79,9 @@ def _examine_all(
                 )
             states = [state for state in states if state.is_from(pipeline.source.name)]
         found = _tables(runner, pipeline, by_table(states or ()))
-        examined = runner.each(found, partial(_outcome, runner, states or ()), pipeline.run.jobs)
+        examined = runner.each(
+            found, partial(_outcome, runner, states or ()), runner.options.jobs or 1
+        )
         plans = [plan for _, plan in examined if plan]
         findings: list[Finding] = []
         if not runner.interrupted:

@@ -55,7 +55,9 @@ def _plan_source(pipeline: Pipeline) -> Visit[TablePlan]:
         found = find_shards(runner, pipeline, entries, find)
         found = runner.attempt(runner.connections, lambda: check_names(runner, found))
         work = partial(_outcome, runner)
-        outcomes = each_table(runner, found, lambda table: table.spec, work, run.jobs)
+        outcomes = each_table(
+            runner, found, lambda table: table.spec, work, runner.options.jobs or 1
+        )
     return outcomes, runner.interrupted
 
 

@@ -19,6 +19,7 @@ from tidegate.commands.sources import Visit, find_shards, sources_of, visit_sour
 from tidegate.config.pipeline import Entry, Pipeline, read_call
 from tidegate.config.shard_names import is_picked
 from tidegate.config.table_patterns import Pattern
+from tidegate.engine.jobs import jobs_for
 from tidegate.engine.outcome import Outcome, carrying_a_result, conclude, of_shard
 from tidegate.engine.retries import (
     TableSpec,
@@ -137,13 +138,10 @@ def _load_tables(
     outcomes |= _skip_idle_tables(runner, found)
     if ready := [table for table in found if id(table) not in outcomes]:
         progress.expect(len(ready))
-        jobs = min(
-            runner.options.jobs,
-            runner.attempt(runner.connections, runner.connections.target).writers,
-        )
         if runner.options.atomic:
-            (results,) = runner.each([ready], partial(_load, runner, progress), jobs)
+            (results,) = runner.each([ready], partial(_load, runner, progress), jobs=1)
         else:
+            jobs = jobs_for(runner, [table.spec for table in ready])
             load = partial(_load_alone, runner, progress)
             results = each_table(runner, ready, lambda table: table.spec, load, jobs)
         outcomes |= dict(zip(map(id, ready), results, strict=True))

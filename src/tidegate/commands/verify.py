@@ -15,6 +15,7 @@ from tidegate.commands.publishing import keep_published
 from tidegate.commands.sources import Visit, of_removed_source, visit_sources
 from tidegate.commands.unloaded_tables import never_loaded
 from tidegate.config.pipeline import Pipeline, read_call
+from tidegate.engine.jobs import jobs_for
 from tidegate.engine.loaded_tables import (
     kept_position,
     pick_loaded,
@@ -78,9 +79,8 @@ def _verify_source(progress: Progress, pipeline: Pipeline) -> Visit[TableVerific
             require_secret(spec.options.mask)
         progress.expect(len(specs))
         work = partial(_repair if repairs else _check, runner, progress)
-        jobs = runner.options.jobs
+        jobs = jobs_for(runner, specs)
         if repairs:
-            jobs = min(jobs, runner.connections.target().writers)
             outcomes = keep_published(
                 runner, lambda: each_table(runner, specs, lambda spec: spec, work, jobs)
             )

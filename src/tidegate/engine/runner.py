@@ -145,7 +145,7 @@ class Runner:
         self._pairs = [self.connections]
         self._spare: list[ConnectionPair] = []
         # One permit for each chunk that is being copied, across all tables.
-        self.chunk_permits = threading.Semaphore(options.jobs)
+        self.chunk_permits = threading.Semaphore(options.jobs or 1)
         self._rate_limiter = None
         if options.rate_limit:
             self._rate_limiter = RateLimiter(options.rate_limit, self._wait)
@@ -278,7 +278,7 @@ class Runner:
             finally:
                 done.set()
 
-        workers = min(jobs, self.options.jobs, len(items))
+        workers = min(jobs, len(items))
         self._pairs += [ConnectionPair(self) for _ in range(workers - len(self._pairs))]
         unstarted = [
             (connections, threading.Lock(), threading.Event())

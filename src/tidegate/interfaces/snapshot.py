@@ -55,6 +55,7 @@ class Snapshot(ABC):
 
     # The source keeps old versions only for a while, so a long read may go on with newer rows.
     may_expire = False
+    can_digest_text = False  # whether the backend has `digest_text`
 
     @abstractmethod
     def describe(self, name: TableName) -> Table | None:
@@ -335,6 +336,14 @@ class Snapshot(ABC):
         """
         names = [column.name for column in columns]
         return self._sum_ranges(table, ranges, names, rows, _row_digest)
+
+    def digest_text(self, table: Table, columns: Sequence[Column], rows: Filter) -> RangeSums:
+        """Like `digest_ranges` with one range, but databases of any kind compute the same sum.
+
+        In each value's text form, "|" is doubled and "|," is appended. NULL is "|-". The sum is
+        over the first 60 bits of the MD5 of each row's joined texts.
+        """
+        raise NotImplementedError
 
     def digest_keys(self, table: Table, ranges: Ranges, name: str, rows: Filter) -> RangeSums:
         """Digest an integer key in each range. Every database must give the same sums."""

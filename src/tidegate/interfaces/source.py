@@ -295,6 +295,13 @@ class Source(ABC):
         """
         return [None] * len(marks)
 
+    def spare_connections(self) -> int:
+        """Return how many more connections the server is known to take from this role.
+
+        If source and target have enough, a run works on several tables at once without `--jobs`.
+        """
+        return 0
+
     def interrupt(self) -> None:
         """Make the connection's current operation fail soon. Any thread may call this."""
         return None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
@@ -33,7 +33,7 @@ TextMask = Callable[[bytes], bytes]  # masks one text in UTF-8
 class Rows(Struct, frozen=True):
     """A lazy stream of rows.
 
-    The caller calls either `batches` or `chunks`, once, and closes the generator that it gets.
+    The caller calls one of its functions, once, and closes the generator that it gets.
     `batches` gives Arrow batches of about `BATCH_BYTES`, with every value as text (see
     `tidegate.values`).
     """
@@ -44,6 +44,8 @@ class Rows(Struct, frozen=True):
     # Like `chunks`, with the text columns at these positions masked and moved to the front.
     masked_chunks: Callable[[Mapping[int, TextMask]], Generator[Chunk, None, None]] | None = None
     masked_first: tuple[int, ...] = ()  # those positions, if `chunks` is such a stream
+    # Like `batches`, but the columns at these positions may be typed (see `tidegate.values.typed`).
+    typed_batches: Callable[[Collection[int]], Batches] | None = None
 
 
 def moved_to_front(columns: Sequence[Column], positions: Sequence[int]) -> list[Column]:

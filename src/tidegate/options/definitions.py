@@ -482,13 +482,14 @@ class RunOptions(_Options, frozen=True):
         ),
     ] = ()
     jobs: Annotated[
-        int,
+        int | None,
         Option(
             parsers.whole(1, 64),
             "N",
-            "How many tables, or key ranges of a large one, to work on at once.",
+            "How many tables, or key ranges of a large one, to work on at once. By default 1,"
+            " but up to 4 tables between servers that have connections to spare.",
         ),
-    ] = 1
+    ] = None
     range_rows: Annotated[
         int,
         Option(

@@ -78,7 +78,7 @@ def plan(options: RunOptions, databases: Databases) -> Budget | None:
     """Return a budget with as many of the `--jobs` as fit in the limit, or None with no limit."""
     if options.memory_limit is None:
         return None
-    budget = Budget(size(options.memory_limit), options.jobs, databases)
+    budget = Budget(size(options.memory_limit), options.jobs or 1, databases)
     while budget.least > budget.limit and budget.jobs > 1:
         budget = replace(budget, jobs=budget.jobs - 1)
     if budget.least > budget.limit:

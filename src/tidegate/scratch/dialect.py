@@ -71,6 +71,10 @@ def _item(column: Column) -> Column:
     return column_of(column.name, column.native.rpartition("[")[0])
 
 
+def _or_error(converted: str, value: str, number: int) -> str:
+    return f"coalesce({converted}, error('{DOES_NOT_FIT} {number} ' || {value}))"
+
+
 class DuckDBDialect(Dialect):
     name = "duckdb"
     title = "DuckDB"
@@ -241,7 +245,11 @@ class DuckDBDialect(Dialect):
         ):
             # These casts silently round numbers and drop fields.
             parsed = f"CASE WHEN {self.render(parsed, column)} = {value} THEN {parsed} END"
-        return f"coalesce({parsed}, error('{DOES_NOT_FIT} {number} ' || {value}))"
+        return _or_error(parsed, value, number)
+
+    def cast(self, value: str, column: Column, number: int) -> str:
+        """Like `parse`, for a value that has a type of the same kind already."""
+        return _or_error(f"TRY_CAST({value} AS {column.native})", value, number)
 
     def unfit(self, type: Type) -> str | None:
         # More dimensions than one, or a lower bound.
@@ -291,6 +299,11 @@ class DuckDBDialect(Dialect):
 
     def digest(self, columns: Sequence[Column]) -> str:
         return f"coalesce(sum(md5_number_lower({self._row_text(columns, '')})), 0)"
+
+    def text_digest(self, columns: Sequence[Column]) -> str:
+        """See `Snapshot.digest_text`."""
+        digits = f"left(md5({self._row_text(columns, '')}), 15)"
+        return f"coalesce(sum(CAST('0x' || {digits} AS BIGINT)), 0)"
 
     def hash_range(self, columns: Sequence[Column], ranges: Ranges) -> str:
         joined = ", '|', ".join(f"CAST({quote(column.name)} AS VARCHAR)" for column in columns)

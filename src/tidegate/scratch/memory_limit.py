@@ -5,12 +5,12 @@ The settings belong to the database, so all connections to it share them.
 
 from __future__ import annotations
 
-import os
 import threading
 from contextlib import suppress
 
 from tidegate.errors import LoadError
 from tidegate.runtime import memory
+from tidegate.runtime.cores import cores
 from tidegate.runtime.folders import Folder
 
 _PER_THREAD = 32 * memory.MB  # a thread holds part of a row group, which cannot spill
@@ -32,7 +32,7 @@ class MemoryLimit:
         if self._is_scratch:
             self._floor = max([self._share, *_scratch_floors])
         self._is_strict = memory.limit() is not None
-        self._threads = max(1, min(_cores(), self._share // _PER_THREAD))
+        self._threads = max(1, min(cores(), self._share // _PER_THREAD))
         self.is_writable_file = is_writable_file  # such a file spills into a folder beside it
         self.folder: Folder | None = None
         # Most work never spills, so it need not fail for lack of a folder.
@@ -97,9 +97,3 @@ def join(path: str, role: memory.Role) -> MemoryLimit:
             _open[key] = MemoryLimit(key, role, is_writable_file)
         _open[key]._users += 1
         return _open[key]
-
-
-def _cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1

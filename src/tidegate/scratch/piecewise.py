@@ -18,6 +18,8 @@ from zlib import crc32
 from msgspec.structs import replace
 
 from tidegate.errors import RetryAtOnce
+from tidegate.interfaces.snapshot import RangeSums
+from tidegate.model.filters import Filter, Ranges
 from tidegate.model.schema import OWN_PREFIX, Column, Index, Table, TableName
 from tidegate.runtime import memory
 from tidegate.scratch import catalog, wide
@@ -50,6 +52,7 @@ class _SplitStage:
 
 class PiecewiseSession(DuckDBSession):
     may_create_key = False
+    can_digest_text = True
 
     def __init__(
         self, connection: Connection, dialect: DuckDBDialect, lock: Callable[[TableName], None]
@@ -63,6 +66,9 @@ class PiecewiseSession(DuckDBSession):
 
     def relation(self, table: Table) -> str:
         return self._shadows.get(table.name) or super().relation(table)
+
+    def digest_text(self, table: Table, columns: Sequence[Column], rows: Filter) -> RangeSums:
+        return self.summarize(table, Ranges(), self.dialect.text_digest(columns), rows)
 
     def can_run_now(self, statements: Sequence[str]) -> bool:
         return not self._shadows

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -22,7 +23,7 @@ from tidegate.sql.brackets import bracketed, named, with_new_names
 from tidegate.sql.dialect import listed, quote
 from tidegate.sql.source import Row
 from tidegate.sql.target import Transaction
-from tidegate.values import ValueDoesNotFit
+from tidegate.values import ValueDoesNotFit, typed
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -42,6 +43,7 @@ class DuckDBSession(Transaction):
     """
 
     copies_natively = True
+    takes_typed_batches = True
     dialect: DuckDBDialect
 
     def __init__(
@@ -165,10 +167,14 @@ class DuckDBSession(Transaction):
     def write(
         self, relation: str, columns: Sequence[Column], batches: Iterator[pa.RecordBatch]
     ) -> None:
-        values = ", ".join(
-            self.dialect.parse(f"c{number}", column, number)
-            for number, column in enumerate(columns)
-        )
+        first = next(batches, None)
+        if first is None:
+            return
+        pairs = enumerate(zip(columns, first.schema.types, strict=True))
+        values = ", ".join(self._incoming(number, *pair) for number, pair in pairs)
+        batches = chain([first], batches)
+        if any(map(typed.is_moment, first.schema.types)):
+            batches = map(typed.flattened, batches)  # DuckDB reads a struct's fields slowly
         try:
             self._insert(relation, columns, values, batches)
         except LoadError as error:
@@ -176,6 +182,18 @@ class DuckDBSession(Transaction):
                 column = columns[int(refused[1])]
                 raise ValueDoesNotFit(column.name, refused[2], column.native) from error
             raise
+
+    def _incoming(self, number: int, column: Column, arrow_type: pa.DataType) -> str:
+        """Return SQL that gives a batch's column the type of `column`."""
+        value = f"c{number}"
+        if typed.is_moment(arrow_type):
+            text = quote(f"{value}.text")
+            usual = self.dialect.cast(quote(f"{value}.typed"), column, number)
+            rare = self.dialect.parse(text, column, number)
+            return f"CASE WHEN {text} IS NULL THEN {usual} ELSE {rare} END"
+        if typed.is_typed(arrow_type):
+            return self.dialect.cast(value, column, number)
+        return self.dialect.parse(value, column, number)
 
     def write_chunks(
         self, relation: str, columns: Sequence[Column], chunks: Iterator[Chunk]

@@ -52,6 +52,8 @@ class StagedRows(Struct, frozen=True):
 class Applying(SqlSnapshot):
     """Changes rows. A backend must write `execute` and `write`. The rest is standard SQL."""
 
+    takes_typed_batches = False  # whether `write` also takes the columns of `values.typed`
+
     @abstractmethod
     def execute(self, sql: str) -> int:
         """Run a statement, and return the number of rows that it changed."""

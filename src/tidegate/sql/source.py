@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -18,6 +18,8 @@ from tidegate.sql.dialect import Dialect, listed, quote
 from tidegate.sql.drift import may_drift
 
 Row = tuple[Any, ...]
+Output = Callable[[str, Column], str]  # makes the expression that selects a column's value
+Query = Callable[[Output], str]  # makes a scan's SQL
 
 
 def _column_value(table: Table, column: Column) -> str:
@@ -61,6 +63,12 @@ class SqlSnapshot(Snapshot):
         """
         raise NotImplementedError
 
+    def typed_batches(
+        self, table: Table, columns: Sequence[Column], positions: Collection[int], sql: Query
+    ) -> Batches:
+        """Like `batches`, but the columns at `positions` may be typed (see `values.typed`)."""
+        return self.batches(sql(self.dialect.render), columns)
+
     def native(self, value: str, column: Column) -> str:
         """Return the SQL expression that selects `value` for `chunks`."""
         return value
@@ -99,7 +107,7 @@ class SqlSnapshot(Snapshot):
         rows: Filter | Groups,
         limit: int | None = None,
     ) -> Rows:
-        def sql(output: Callable[[str, Column], str], order: Sequence[Column] = columns) -> str:
+        def sql(output: Output, order: Sequence[Column] = columns) -> str:
             outputs = ", ".join(output(_column_value(table, column), column) for column in order)
             if isinstance(rows, Groups):
                 parts = self._groups(table, rows)
@@ -123,6 +131,7 @@ class SqlSnapshot(Snapshot):
             batches=batches,
             chunks=lambda: self.chunks(sql(self.native)),
             masked_chunks=masked_chunks if self.masks_natively else None,
+            typed_batches=lambda positions: self.typed_batches(table, columns, positions, sql),
         )
 
     def _groups(self, table: Table, groups: Groups) -> list[Filter]:

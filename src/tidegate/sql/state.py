@@ -145,18 +145,16 @@ class SqlStateStore(SqlStateReader, StateStore):
 
     def _write(self, state: State, values: Record) -> bool:
         owner = self._equal(state.row_key)
-        changes = f"{self._equal(values, ', ')}, runs = runs + 1, format_version = {FORMAT}"
         # Even a first load may find a row: another run's failure makes one, and leaves the version
         # at 0.
-        if self._session.execute(
-            f"UPDATE {self._state_table} SET {changes} WHERE {owner} AND version = {state.version}"
-        ):
-            return True
-        if state.runs:
-            return False
-        row = {**state.row_key, "version": 0, "runs": 1, "format_version": FORMAT, **values}
-        unless_exists = f"FROM (SELECT 1) AS one WHERE NOT EXISTS (SELECT 1 FROM {self._state_table} WHERE {owner})"
-        return bool(self._insert(self._state_table, row, unless_exists))
+        if not state.runs:
+            row = {**state.row_key, "version": 0, "runs": 1, "format_version": FORMAT, **values}
+            is_absent = f"NOT EXISTS (SELECT 1 FROM {self._state_table} WHERE {owner})"
+            if self._insert(self._state_table, row, f"FROM (SELECT 1) AS one WHERE {is_absent}"):
+                return True
+        changes = f"{self._equal(values, ', ')}, runs = runs + 1, format_version = {FORMAT}"
+        update = f"UPDATE {self._state_table} SET {changes}"
+        return bool(self._session.execute(f"{update} WHERE {owner} AND version = {state.version}"))
 
     def _insert(self, table: str, row: Record, condition: str = "") -> int:
         values = ", ".join(map(self._literal, row.values()))

@@ -125,6 +125,13 @@ class Target(SqlSource):
     def transaction(self) -> AbstractContextManager[Transaction]:
         """Open a transaction that commits when the block ends, and rolls back if it raises."""
 
+    def are_independent(self, names: Sequence[TableName]) -> bool:
+        """Return whether these tables are known to have no foreign key or trigger.
+
+        They can then be written in any order. Some of them may not exist yet.
+        """
+        return False
+
 
 def connect_target(endpoint: Endpoint, access: Access, options: RunOptions) -> Target:
     """Open a new connection to an endpoint whose backend is a target."""

@@ -13,6 +13,8 @@ at native speed.
     LIST         a JSON array: numbers for INT and finite FLOAT, true and false, and otherwise
                  strings as above
 
+Between some databases, a large read skips the text of numbers and times: see `typed`.
+
 A source that does not enforce its column types passes a value of the wrong type unchanged. It also
 reports the value in the batch's metadata, which maps the column's name to the value.
 """

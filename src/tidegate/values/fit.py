@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import pyarrow as pa
 
 from tidegate.model.schema import MOMENTS, NUMBERS, Column, Kind, Type
-from tidegate.values import NEEDS_TEXT, RequiredWidth, ValueDoesNotFit, text
+from tidegate.values import NEEDS_TEXT, RequiredWidth, ValueDoesNotFit, text, typed
 
 _DAY = r"(\d{4,7}-\d\d-\d\d)"
 _CLOCK = r"\d\d:\d\d:\d\d"
@@ -51,6 +51,11 @@ def fit_batch(
                     and text.is_plain_number(value)
                 )
                 raise _DoesNotFit(value, RequiredWidth() if is_number else NEEDS_TEXT)
+            if typed.is_typed(values.type):
+                if typed.is_moment(values.type):
+                    _reject(values.field("text").drop_null(), dialect.unfit(target.type))
+                arrays.append(values)
+                continue
             arrays.append(_fit(values, source.type, target.type, dialect))
             if source.native != target.native and (pattern := dialect.unaltered(target)):
                 scalars = arrays[-1]

@@ -30,6 +30,7 @@ from tidegate.model.results import Notice, TableVerification
 from tidegate.model.schema import Column, Table
 from tidegate.plans.schema_mapping import DELETED_AT
 from tidegate.plans.table_run import TableRun
+from tidegate.plans.text_digests import count_if_alike
 from tidegate.runtime import memory
 from tidegate.trackers import Read
 from tidegate.trackers.ranges import single_keys
@@ -77,16 +78,30 @@ class _Sides(Struct, frozen=True):
         return _chained(mapping.sources, scans)
 
     def from_target(self, rows: Filter) -> Rows:
-        run = self.run
-        columns = run.mapping.targets
-        live = EVERYTHING
-        if run.plan.mode.keeps_history or self.table.find(DELETED_AT):
-            live = run.current
+        columns = self.run.mapping.targets
         scans = [
-            self.target.scan(self.table, columns, all_of(rows, run.plan.scope, live, part))
+            self.target.scan(self.table, columns, all_of(rows, self._loaded, part))
             for part in self.within
         ]
         return _chained(columns, scans)
+
+    @property
+    def _loaded(self) -> Filter:
+        """The target's rows that the source should have."""
+        run = self.run
+        if run.plan.mode.keeps_history or self.table.find(DELETED_AT):
+            return all_of(run.plan.scope, run.current)
+        return run.plan.scope
+
+    def count_if_alike(self) -> int | None:
+        plan = self.run.plan
+        # Of a repeated key, only the latest row should have been loaded.
+        may_repeat = plan.is_keyed and not plan.key_is_unique
+        if may_repeat or list(self.within) != [EVERYTHING]:
+            return None
+        return count_if_alike(
+            self.source, self.target, self.table, self.run, plan.scope, self._loaded
+        )
 
 
 def _hash_and_compare(
@@ -134,28 +149,38 @@ def compare(
     keys on both sides.
     """
     started = time.monotonic()
-    ranges = single_keys(source, run)
     sides = _Sides(source=source, target=target, table=table, run=run, within=within)
+    count = sides.count_if_alike()
+    if count is None:
+        found = _compare_rows(sides, read, advance)
+    else:
+        found = _all_equal(run, count, advance)
+    seconds = round(time.monotonic() - started, 3)
+    return replace(found, report=replace(found.report, warnings=not_compared(run), seconds=seconds))
+
+
+def _compare_rows(sides: _Sides, read: Read | None, advance: Callable[[int], None]) -> Comparison:
+    ranges = single_keys(sides.source, sides.run)
     with (
         closing(HeldRows(sides.from_source(EVERYTHING))) as source_rows,
         closing(HeldRows(sides.from_target(EVERYTHING))) as target_rows,
     ):
-        count = None
         if _are_small(source_rows, target_rows):
-            count = count_if_equal(source_rows, target_rows, run)
-        if count is None:
-            found = _compare_by_hashes(
-                sides, ranges, source_rows.all_rows(), target_rows.all_rows(), read, advance
-            )
-        else:
-            advance(count)
-            memory.check()
-            report = TableVerification(
-                table=run.into.name, status="ok", source_rows=count, target_rows=count
-            )
-            found = Comparison(report, NOTHING)
-    seconds = round(time.monotonic() - started, 3)
-    return replace(found, report=replace(found.report, warnings=not_compared(run), seconds=seconds))
+            count = count_if_equal(source_rows, target_rows, sides.run)
+            if count is not None:
+                return _all_equal(sides.run, count, advance)
+        return _compare_by_hashes(
+            sides, ranges, source_rows.all_rows(), target_rows.all_rows(), read, advance
+        )
+
+
+def _all_equal(run: TableRun, count: int, advance: Callable[[int], None]) -> Comparison:
+    advance(count)
+    memory.check()
+    report = TableVerification(
+        table=run.into.name, status="ok", source_rows=count, target_rows=count
+    )
+    return Comparison(report, NOTHING)
 
 
 def _compare_by_hashes(

@@ -56,7 +56,7 @@ def count_if_equal(source: HeldRows, target: HeldRows, run: TableRun) -> int | N
     if not compared:
         return None
     rows = _joined(source, compared, run)
-    if rows != _joined(target, compared, run):
+    if rows.items() != _joined(target, compared, run).items():  # far faster than Counter's test
         return None
     # Of a repeated key, only the latest row should have been loaded.
     may_repeat = run.plan.is_keyed and not run.plan.key_is_unique

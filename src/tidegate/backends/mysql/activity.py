@@ -260,3 +260,12 @@ def is_kept(connection: Connection, table: Table, column: str) -> bool:
     return is_set_on_insert and (
         "BEFORE UPDATE" in events or (traits.moves_on_update and "BEFORE INSERT" in events)
     )
+
+
+def spare_connections(connection: Connection) -> int:
+    ((most, most_for_account),) = connection.query(
+        "SELECT @@max_connections, @@max_user_connections"
+    )
+    ((_, connected),) = connection.query("SHOW GLOBAL STATUS LIKE 'Threads_connected'")
+    # The account's own connections are not counted apart, so all count towards its limit.
+    return min(int(most), int(most_for_account) or int(most)) - int(connected)

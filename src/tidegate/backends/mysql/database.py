@@ -98,6 +98,9 @@ class MySQL(Target):
     def open_transactions(self) -> OpenTransactions:
         return activity.open_transactions(self.connection, self.options.primary)
 
+    def spare_connections(self) -> int:
+        return activity.spare_connections(self.connection)
+
     def interrupt(self) -> None:
         self.connection.interrupt()
 

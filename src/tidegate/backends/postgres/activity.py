@@ -55,6 +55,17 @@ SELECT (SELECT json_object_agg(oid, relfilenode) FROM pg_class WHERE oid IN ({oi
        (SELECT md5(concat(current_user, string_agg(concat(polcmd, polpermissive, polroles, polqual), '' ORDER BY oid)))
         FROM pg_policy WHERE polrelid = {oid})"""
 
+# A pooler has a limit of its own, which nothing shows. It reports another pid than the server's.
+_SPARE_CONNECTIONS = """
+SELECT least(
+  current_setting('max_connections')::int - current_setting('superuser_reserved_connections')::int
+    - (SELECT count(*) FROM pg_stat_activity WHERE datid IS NOT NULL),
+  (SELECT rolconnlimit - (SELECT count(*) FROM pg_stat_activity WHERE usename = session_user)
+   FROM pg_roles WHERE rolname = session_user AND rolconnlimit >= 0),
+  (SELECT datconnlimit - (SELECT count(*) FROM pg_stat_activity WHERE datname = current_database())
+   FROM pg_database WHERE datname = current_database() AND datconnlimit >= 0))
+WHERE pg_backend_pid() = {pid}"""
+
 # In seconds. A replica learns late about a transaction that rolled back without writing.
 _LONGEST_ID_WAIT = 2.0
 
@@ -72,6 +83,12 @@ def open_transactions(connection: Connection) -> OpenTransactions:
         frozenset(name for name, prepared in listed if prepared),
         oldest_start,
     )
+
+
+def spare_connections(connection: Connection) -> int:
+    sql = _SPARE_CONNECTIONS.format(pid=connection.driver.info.backend_pid)
+    found = connection.query_if_allowed(sql)
+    return int(found[0][0]) if found else 0
 
 
 def wait_for_replay(standby: Connection, primary: Connection, seconds: float) -> bool:

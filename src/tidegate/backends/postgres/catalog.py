@@ -46,6 +46,12 @@ _HAS_TABLE = """
 SELECT FROM pg_class WHERE relname = {name}::name AND relkind IN ('r', 'p', 'v', 'm', 'f')
   AND relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = {schema}::name)"""
 
+# The triggers of partitions and children are not looked at, so a table that has any counts too.
+_HAS_TRIGGERS = """
+SELECT FROM (VALUES {wanted}) wanted(schema, name) JOIN pg_namespace n ON nspname = schema
+JOIN pg_class ON relnamespace = n.oid AND relname = name
+WHERE relhastriggers OR relhasrules OR relhassubclass LIMIT 1"""
+
 # Since PostgreSQL 18, attnotnull is also set for a constraint that is NOT VALID, under which old
 # rows may be NULL.
 NEVER_NULL = """(attnotnull AND NOT EXISTS (
@@ -82,6 +88,9 @@ SELECT at, oid, obj_description(oid, 'pg_class'), relkind, has_table_privilege(o
   (SELECT xmin::text FROM pg_attribute WHERE attrelid = own.oid AND attname = 'tableoid' AND attnum < 0)
 FROM own"""
 
+# A plain join would scan all types, of which each table has two.
+_TYPE_OF_STEP = "LATERAL (SELECT * FROM pg_type WHERE oid = step.type OFFSET 0) pg_type"
+
 # Follows domains down to their base type, and an array down to its item's.
 _COLUMNS = f"""
 WITH RECURSIVE step(owner, number, name, required, type, modifier, listed, depth) AS (
@@ -89,7 +98,7 @@ WITH RECURSIVE step(owner, number, name, required, type, modifier, listed, depth
   UNION ALL
   SELECT owner, number, name, required, CASE WHEN typtype = 'd' THEN typbasetype ELSE typelem END,
          CASE WHEN typtype = 'd' THEN typtypmod ELSE modifier END, listed + (typtype <> 'd')::int, depth + 1
-  FROM step JOIN pg_type ON pg_type.oid = type WHERE typtype = 'd' OR typinput = 'array_in'::regproc)
+  FROM step, {_TYPE_OF_STEP} WHERE typtype = 'd' OR typinput = 'array_in'::regproc)
 SELECT DISTINCT ON (owner, number) owner, number, name, required, typname, modifier, listed,
   format_type(type, modifier), type < 10000 AND typtype <> 'c', scale(0::money::numeric),
   ARRAY(SELECT pg_enum.oid || ':' || enumlabel FROM pg_enum WHERE enumtypid = type ORDER BY 1),
@@ -100,7 +109,7 @@ SELECT DISTINCT ON (owner, number) owner, number, name, required, typname, modif
   CASE WHEN typname = 'citext' THEN 'citext' ELSE (
     SELECT collname::text FROM pg_attribute JOIN pg_collation ON pg_collation.oid = attcollation
     WHERE attrelid = owner AND attnum = number AND NOT collisdeterministic) END
-FROM step JOIN pg_type ON pg_type.oid = type ORDER BY owner, number, depth DESC"""
+FROM step, {_TYPE_OF_STEP} ORDER BY owner, number, depth DESC"""
 
 _CURSOR = """
 SELECT DISTINCT ON (c.oid) c.oid, c.relkind, a.atthasdef,
@@ -139,8 +148,26 @@ def has_table(connection: Connection, name: TableName) -> bool:
     return bool(connection.query(sql))
 
 
+def has_triggers(connection: Connection, names: Sequence[TableName]) -> bool:
+    """Return whether one of the tables has a trigger, as one with a foreign key does, or a rule."""
+    wanted = ", ".join(
+        f"({_dialect.text(name.schema)}::name, {_dialect.text(name.name)}::name)" for name in names
+    )
+    return bool(connection.query(_HAS_TRIGGERS.format(wanted=wanted)))
+
+
 def describe(connection: Connection, name: TableName) -> Table | None:
-    return describe_all(connection, [name]).get(name)
+    """A run asks this for each table, and the queries take longer to plan than to run."""
+    of_table = _TABLE.format(wanted="(0, $1::name, $2::name)")
+    found = connection.query_prepared(of_table, _dialect.text(name.schema), _dialect.text(name.name))
+    if not found:
+        return None
+    ((_, *facts),) = found
+    oid = str(facts[0])
+    unenforced = oid if _is_unenforced(facts) else "0"
+    attributes = _ATTRIBUTES.format(oids="$1::oid", unenforced="$2::oid")
+    rows = connection.query_prepared(_COLUMNS.format(attributes=attributes), oid, unenforced)
+    return _table(name, facts, [_column(row[1:]) for row in rows])
 
 
 def describe_all(connection: Connection, names: Sequence[TableName]) -> dict[TableName, Table]:
@@ -154,11 +181,7 @@ def describe_all(connection: Connection, names: Sequence[TableName]) -> dict[Tab
     if not found:
         return {}
     oids = [str(oid) for _, oid, *_ in found]
-    unenforced = [
-        str(oid)
-        for _, oid, kind, _, _, _, parts, *_ in found
-        if kind == "f" or (kind == "r" and parts)
-    ]
+    unenforced = [str(facts[0]) for _, *facts in found if _is_unenforced(facts)]
     attributes = _ATTRIBUTES.format(oids=", ".join(oids), unenforced=", ".join(["0", *unenforced]))
     columns: dict[int, list[Column]] = {}
     for owner, *column in connection.query(_COLUMNS.format(attributes=attributes)):
@@ -167,6 +190,12 @@ def describe_all(connection: Connection, names: Sequence[TableName]) -> dict[Tab
         names[index]: _table(names[index], facts, columns.get(facts[0], []))
         for index, *facts in sorted(found)
     }
+
+
+def _is_unenforced(facts: Sequence[Any]) -> bool:
+    """Whether a table may have NULL in a column that is NOT NULL. See `_ATTRIBUTES`."""
+    _, _, kind, _, _, _, parts, *_ = facts
+    return bool(kind == "f" or (kind == "r" and parts))
 
 
 def _table(name: TableName, facts: Sequence[Any], columns: Sequence[Column]) -> Table:

@@ -1,7 +1,6 @@
 """A PostgreSQL connection that translates errors and detects a server that stops answering.
 
-A pooler may sit in between, so nothing here relies on a prepared statement or on a setting that
-outlives a transaction.
+A pooler may sit in between, so nothing here relies on a setting that outlives a transaction.
 """
 
 from __future__ import annotations
@@ -148,6 +147,8 @@ class Connection(WatchedConnection):
             raise _connect_error(url, error, is_tls_ours=bool(tls_defaults)) from None
         # Behind a pooler, each transaction may have a different backend.
         self._backend = self._first_backend = self.driver.info.backend_pid
+        self._is_direct = False  # known to have no pooler, in the open transaction
+        self._prepared: dict[str, str] = {}  # the names, by query
         super().__init__(url, timeout)
         if self.driver.info.server_version >= 140000:
             try:
@@ -190,16 +191,20 @@ class Connection(WatchedConnection):
         finally:
             self._waiting_since = None
 
-    def _run(self, sql: str) -> psycopg.Cursor[Row]:
+    def _send(self, sql: str) -> psycopg.Cursor[Row]:
+        """Run the statements. The cursor is at the result of the first."""
         log.debug("%s", sql)
         with self.waiting():
             is_alone = self.driver.pgconn.transaction_status == pq.TransactionStatus.IDLE
             if is_alone and not sql.startswith("BEGIN"):
                 sql = self._set({}) + sql  # statements that are sent together share a transaction
-            cursor = self.driver.execute(sql.encode())
-            while cursor.nextset():
-                pass
-            return cursor
+            return self.driver.execute(sql.encode())
+
+    def _run(self, sql: str) -> psycopg.Cursor[Row]:
+        cursor = self._send(sql)
+        while cursor.nextset():
+            pass
+        return cursor
 
     def execute(self, sql: str) -> int:
         return max(self._run(sql).rowcount, 0)
@@ -207,6 +212,19 @@ class Connection(WatchedConnection):
     def query(self, sql: str) -> list[Row]:
         """Return the rows of the last statement in `sql`."""
         return self._run(sql).fetchall()
+
+    def query_prepared(self, sql: str, *literals: str) -> list[Row]:
+        """Like `query`, for one that is run often and takes long to plan.
+
+        `sql` has $1, $2 and so on for the literals.
+        """
+        if not self._is_direct:
+            return self.query(re.sub(r"\$(\d)", lambda found: literals[int(found[1]) - 1], sql))
+        if sql not in self._prepared:
+            name = f"tidegate_{len(self._prepared)}"
+            self.execute(f"PREPARE {name} AS {sql}")
+            self._prepared[sql] = name
+        return self.query(f"EXECUTE {self._prepared[sql]}({', '.join(literals)})")
 
     def result_columns(self, sql: str) -> list[tuple[str, int, int]]:
         """Return the name, type oid and type modifier of each column of the query's result."""
@@ -224,7 +242,9 @@ class Connection(WatchedConnection):
         """
         is_in_transaction = self.driver.pgconn.transaction_status == pq.TransactionStatus.INTRANS
         try:
-            rows = self.query(f"SAVEPOINT asking; {sql}" if is_in_transaction else sql)
+            if not is_in_transaction:
+                return self.query(sql)
+            cursor = self._send(f"SAVEPOINT asking; {sql}; RELEASE asking")
         except LoadError as error:
             cause = server_error(error)
             if cause is None or cause.sqlstate not in _UNAVAILABLE:
@@ -232,8 +252,10 @@ class Connection(WatchedConnection):
             if is_in_transaction:
                 self.execute("ROLLBACK TO asking; RELEASE asking")
             return None
-        if is_in_transaction:
-            self.execute("RELEASE asking")
+        rows: list[Row] = []
+        while cursor.nextset():
+            if cursor.description is not None:
+                rows = cursor.fetchall()
         return rows
 
     @contextmanager
@@ -249,9 +271,11 @@ class Connection(WatchedConnection):
                     f"BEGIN {mode}; {settings}{first}{_PID_AND_TIME}"
                 )
                 session = lost_sessions.in_transaction(self._backend, started)
+                self._is_direct = self._backend == self._first_backend
                 yield
         finally:
             self._backend = self._first_backend
+            self._is_direct = False
             if session and self.driver.closed:
                 lost_sessions.add(self.url, session)
 

@@ -27,9 +27,16 @@ from tidegate.values import text
 if TYPE_CHECKING:
     import pyarrow as pa
 
+BINARY_START = b"PGCOPY\n\xff\r\n\0" + bytes(8)
+BINARY_END = b"\xff\xff"
 _WRITE_BYTES = 128 << 10
 
 Convert = Callable[[memoryview], bytes]
+
+
+class RowChunk(Chunk, frozen=True):
+    sizes: list[int]  # of the rows, as the server sent them
+    start: int = 0  # of the first row in `data`
 
 
 def _wait(connection: Connection, events: int = selectors.EVENT_READ) -> None:
@@ -75,7 +82,7 @@ def begin(connection: Connection, sql: str) -> None:
 
 def read(
     connection: Connection, sql: str, lead: bytes = b"", convert: Convert | None = None
-) -> Generator[Chunk, None, None]:
+) -> Generator[RowChunk, None, None]:
     """Yield the output of `COPY ... TO STDOUT` in chunks of whole rows, each after `lead`.
 
     `convert` is applied to each message, which is one row.
@@ -88,31 +95,31 @@ def read(
     try:
         while size >= 0:
             data = bytearray(lead)
-            rows = 0
+            sizes: list[int] = []
             memory_at_last_row = memory.touched()
             with connection.waiting():
                 while len(data) < BATCH_BYTES:
                     channel.consume_input()
                     memory.admit(memory.touched() - memory_at_last_row)  # before libpq copies it
-                    before = rows
+                    before = len(sizes)
                     size, row = take(1)
                     while size > 0:
                         data += convert(row) if convert else row
-                        rows += 1
+                        sizes.append(size)
                         size, row = take(1)
                     if size < 0:
                         results(connection)
                         break
-                    if rows > before:
+                    if len(sizes) > before:
                         memory_at_last_row = memory.touched()
                     else:
                         if streaming:
                             # Waking for every 8 kB that the server sends slows both ends.
                             time.sleep(0.002)
                         _wait(connection)
-            streaming = rows > 1000
-            if rows:
-                yield Chunk(data, rows)
+            streaming = len(sizes) > 1000
+            if sizes:
+                yield RowChunk(data, len(sizes), sizes)
     finally:
         if size >= 0:
             connection.close()  # quicker and surer than cancelling the rest
@@ -134,6 +141,20 @@ def read_binary(
             pending = chunk
         if pending and not (is_first and pending.rows == 1):
             yield Chunk(pending.data, pending.rows - 1)
+
+
+def read_binary_rows(connection: Connection, query: str) -> Generator[RowChunk, None, None]:
+    """Like `read_binary`, for a reader that takes the rows apart. The sizes leave out all else."""
+    start = len(BINARY_START)
+    with closing(read(connection, f"COPY ({query}) TO STDOUT (FORMAT binary)")) as chunks:
+        for chunk in chunks:
+            sizes = chunk.sizes
+            sizes[0] -= start
+            if sizes[-1] == len(BINARY_END):  # a row is longer
+                sizes.pop()
+            if sizes:
+                yield RowChunk(chunk.data, len(sizes), sizes, start)
+            start = 0
 
 
 def read_batches(connection: Connection, query: str, width: int) -> Batches:

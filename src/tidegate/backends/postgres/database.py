@@ -253,6 +253,12 @@ class Postgres(Target):
     def written_since(self, marks: Sequence[tuple[Table, Position | None]]) -> list[Filter | None]:
         return activity.written_since(self.connection, marks) if marks else []
 
+    def spare_connections(self) -> int:
+        return activity.spare_connections(self.connection)
+
+    def are_independent(self, names: Sequence[TableName]) -> bool:
+        return not catalog.has_triggers(self.connection, names)
+
     def interrupt(self) -> None:
         self.connection.interrupt()
 

@@ -42,6 +42,8 @@ _NATIVE = {
     Kind.JSON: "json",  # jsonb would reorder keys and drop repeated ones
 }
 
+_PLAIN_TEXT = re.compile(r"text|character varying.*")
+
 # DuckDB's JSON allows NaN, Infinity and a trailing comma, and its calendar is longer at both ends.
 _LAX_JSON = r"""(?s)\x00|^([^"]|"([^"\\]|\\.)*")*((?i:nan|inf)|,\s*[\]}])"""
 _FAR_DATE = r"^(\d{5,}|[5-9]\d{3}|4[89]\d\d|47[2-9]\d|471[4-9])-.* BC$|^58(8\d\d|7[5-9]\d|749)\d\d-"
@@ -127,6 +129,18 @@ class PostgresDialect(Dialect):
             f" CAST(to_json({items}) AS text) END"
         )
 
+    def as_text(self, value: str, column: Column) -> str:
+        """Like `render`, as an expression whose type is text."""
+        rendered = self.render(value, column)
+        is_text = _PLAIN_TEXT.fullmatch(column.native) and column.type.kind is Kind.TEXT
+        if column.type.item or (is_text and not column.local):
+            return rendered
+        if column.type.kind in NUMBERS | MOMENTS:
+            return f"CAST({rendered} AS text)"
+        # concat prints the value as COPY does, which a cast may not. IS NULL would also be true for
+        # a composite of NULLs.
+        return f"CASE WHEN num_nulls({value}) = 0 THEN concat({rendered}) END"
+
     def printed(self, value: str, column: Column) -> str:
         """Return an expression that prints as `value` would in a session in UTC."""
         return value
@@ -185,6 +199,16 @@ class PostgresDialect(Dialect):
         values = ", ".join(self._all_printed(columns))
         row = f'CAST(ROW({values}) AS text) COLLATE "C"'
         return f"coalesce(sum(hashtextextended({row}, 0)), 0)"
+
+    def text_digest(self, columns: Sequence[Column]) -> str:
+        """See `Snapshot.digest_text`."""
+        parts = []
+        for column in columns:
+            text = f'({self.as_text(quote(column.name), column)}) COLLATE "C"'
+            parts.append(f"coalesce(replace({text}, '|', '||') || '|,', '|-')")
+        row = f"array_to_string(ARRAY[{', '.join(parts)}], '')"
+        digits = f"left(md5(convert_to({row}, 'UTF8')), 15)"
+        return f"coalesce(sum(CAST(CAST('x' || {digits} AS bit(60)) AS bigint)), 0)"
 
     def ordered(self, value: str, column: Column, kind: Kind) -> str:
         if kind in NUMBERS and (column.type.kind not in NUMBERS or column.native == "money"):

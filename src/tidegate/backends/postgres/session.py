@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Generator, Iterator, Sequence
+import re
+from collections.abc import Collection, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -25,20 +26,33 @@ from tidegate.backends.postgres.connection import Connection
 from tidegate.backends.postgres.copy_masks import row_masker
 from tidegate.backends.postgres.dialect import PostgresDialect
 from tidegate.errors import LoadError, Transient, UsageError
+from tidegate.interfaces.snapshot import RangeSums
 from tidegate.model.changes import Batches, Chunk, Position, TextMask
 from tidegate.model.filters import NOTHING, Filter, Ranges
 from tidegate.model.labels import NO_LABEL, comment_for, new_label
-from tidegate.model.schema import NUMBERS, OWN_PREFIX, Column, Index, Kind, Table, TableName, Type
+from tidegate.model.schema import (
+    NUMBERS,
+    OWN_PREFIX,
+    TEXT,
+    Column,
+    Index,
+    Kind,
+    Table,
+    TableName,
+    Type,
+)
 from tidegate.runtime.streams import read_ahead
 from tidegate.sql.altering import index_name
 from tidegate.sql.applying import Upsert
 from tidegate.sql.dialect import listed, quote
-from tidegate.sql.source import Row
+from tidegate.sql.source import Query, Row
 from tidegate.sql.target import Transaction, being_loaded
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
+FEWEST_TYPED_ROWS = 100_000  # for fewer, the decoder takes longer to start than it saves
+_MOST_TYPED_COLUMNS = 100  # a batch of more has so few rows that text is faster
 _SAMPLE_ROWS = 20_000
 _SYSTEM_COLUMNS = ("tableoid", "xmin", "cmin", "xmax", "cmax", "ctid")
 
@@ -46,6 +60,7 @@ _SYSTEM_COLUMNS = ("tableoid", "xmin", "cmin", "xmax", "cmax", "ctid")
 class PostgresSession(Transaction):
     copies_natively = True
     masks_natively = True
+    can_digest_text = True
     may_create_key = False
     dialect: PostgresDialect
 
@@ -128,9 +143,11 @@ class PostgresSession(Transaction):
         return None if found is None else round(found)
 
     def exceeds(self, table: Table, rows: Filter, count: int) -> bool:
-        most_rows = self._estimate_rows(table, row_bytes=28)  # the smallest possible row
-        may_exceed = most_rows is None or most_rows * 1.25 >= count or count < _SAMPLE_ROWS
-        return may_exceed and super().exceeds(table, rows, count)
+        if count >= _SAMPLE_ROWS:
+            most_rows = self._estimate_rows(table, row_bytes=28)  # the smallest possible row
+            if most_rows is not None and most_rows * 1.25 < count:
+                return False
+        return super().exceeds(table, rows, count)
 
     def share(self, table: Table, rows: Filter) -> float:
         size = self.estimate(table) or 0
@@ -176,6 +193,35 @@ class PostgresSession(Transaction):
 
     def batches(self, sql: str, columns: Sequence[Column]) -> Batches:
         return copy.read_batches(self._connection, sql, len(columns))
+
+    def typed_batches(
+        self, table: Table, columns: Sequence[Column], positions: Collection[int], sql: Query
+    ) -> Batches:
+        typed = [columns[at] for at in positions if self._has_usual_type(columns[at])]
+        # A column that is read twice must have one form.
+        is_worthwhile = typed and len(set(columns)) == len(columns) <= _MOST_TYPED_COLUMNS
+        if not is_worthwhile or (self.estimate(table) or 0) < FEWEST_TYPED_ROWS:
+            yield from super().typed_batches(table, columns, positions, sql)
+            return
+        from tidegate.backends.postgres.typed_rows import decode
+
+        def output(value: str, column: Column) -> str:
+            if column in typed:
+                return f"CAST({value} AS {column.native})"
+            return self.dialect.as_text(value, column)
+
+        types = [column.type if column in typed else TEXT for column in columns]
+        with closing(read_ahead(copy.read_binary_rows(self._connection, sql(output)))) as chunks:
+            for chunk in chunks:
+                yield decode(chunk, types)
+
+    def _has_usual_type(self, column: Column) -> bool:
+        """Whether the column's binary form is the one that its neutral type suggests."""
+        without_precision = re.sub(r"\(\d\)", "", column.native)
+        return without_precision == self.dialect.column(column.name, column.type).native
+
+    def digest_text(self, table: Table, columns: Sequence[Column], rows: Filter) -> RangeSums:
+        return self.summarize(table, Ranges(), self.dialect.text_digest(columns), rows)
 
     def chunks(self, sql: str) -> Generator[Chunk, None, None]:
         return read_ahead(copy.read_binary(self._connection, sql))
@@ -296,7 +342,11 @@ class PostgresSession(Transaction):
         super().create_temporary(name, ending)
 
     def prepare_lookup(self, relation: str, names: Sequence[str]) -> None:
-        self.execute(f"ANALYZE {relation} ({listed(names)})")
+        # A join needs only the number of rows and of keys, which a small sample gives.
+        self.execute(
+            f"SET LOCAL default_statistics_target = 10; ANALYZE {relation} ({listed(names)});"
+            " SET LOCAL default_statistics_target TO DEFAULT"
+        )
 
     @contextmanager
     def _altering(self, table: Table) -> Iterator[None]:

@@ -23,6 +23,7 @@ from tidegate.model.filters import Filter, Ranges, all_of
 from tidegate.model.schema import Column, Table
 from tidegate.modes.context import MergeContext
 from tidegate.plans.schema_mapping import SchemaMapping
+from tidegate.plans.text_digests import count_if_alike
 from tidegate.runtime import memory
 
 
@@ -31,14 +32,14 @@ class Digest(Struct, frozen=True):
     value: int
 
 
-def digest_both(
+def count_if_equal(
     snapshot: Snapshot,
     context: MergeContext,
     source_rows: Filter,
     target_rows: Filter,
     advance: Advance,
-) -> tuple[Digest, Digest]:
-    """The digests of the source and of the target. The two databases work at the same time."""
+) -> int | None:
+    """The number of rows, if their digests are equal. The two databases work at the same time."""
     plan = context.plan
     mapping = replace(context.run.mapping, carried=())
     source_rows = all_of(source_rows, plan.scope)
@@ -54,13 +55,22 @@ def digest_both(
             _in_database, context.target, context.table, compared.targets, target_rows
         )
     else:
+        count = count_if_alike(
+            snapshot, context.target, context.table, context.run, source_rows, target_rows
+        )
+        if count is not None:
+            advance(count)
+            return count
         from_target = context.target.scan(context.table, mapping.targets, target_rows)
         from_source = mapping.rows(snapshot, plan.table, source_rows)
         of_source = partial(_of_text, from_source, mapping, advance)
         of_target = partial(_of_text, from_target, mapping, lambda rows: None)
     with ThreadPoolExecutor(1) as pool:
         target_digest = pool.submit(of_target)
-        return of_source(), target_digest.result()
+        source_digest = of_source()
+    if source_digest != target_digest.result():
+        return None
+    return source_digest.rows
 
 
 def _in_database(

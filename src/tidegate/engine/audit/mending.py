@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from tidegate.engine.audit.digests import digest_both
+from tidegate.engine.audit.digests import count_if_equal
 from tidegate.engine.audit.slices import Slice
 from tidegate.engine.steps import transfer
 from tidegate.engine.steps.apply import remove_lost_keys, remove_suspects, stage_rows
@@ -39,11 +39,11 @@ class Mender:
     def compare(self, piece: Slice) -> Counts:
         if piece.target_rows is None:
             return self.reload(piece.source_rows, covers=NOTHING)
-        source, target = digest_both(
+        count = count_if_equal(
             self._snapshot, self._context, piece.source_rows, piece.target_rows, self._advance
         )
-        if source == target:
-            return Counts(read=source.rows)
+        if count is not None:
+            return Counts(read=count)
         duplicates = self.remove_doubled_keys(piece.target_rows)
         return duplicates + self.reload(piece.source_rows, covers=piece.target_rows)
 

@@ -29,7 +29,7 @@ class Executor(Protocol):
 class ThreadExecutor:
     def __init__(self, runner: Runner, writers: int) -> None:
         self._runner = runner
-        self.width = min(runner.options.jobs, writers)
+        self.width = min(runner.options.jobs or 1, writers)
 
     def copy_ranges(self, task: ChunkTask, parts: Sequence[KeyRange], advance: Advance) -> int:
         runner = self._runner

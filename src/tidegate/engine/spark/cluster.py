@@ -70,7 +70,8 @@ class Cluster:
                 " spark."
             )
             raise LoadError(f"{error} {fix}", "executor_setup") from error
-        self.width: int = options.jobs if options.jobs > 1 else self._call_in_thread(self._slots)
+        jobs = options.jobs or 1
+        self.width: int = jobs if jobs > 1 else self._call_in_thread(self._slots)
         self._turn = threading.Semaphore(self.width)
 
     def run(self, tasks: Sequence[Task[R]], writes: bool) -> Generator[tuple[int, R], None, None]:
@@ -81,7 +82,7 @@ class Cluster:
         options = self._runner.options
         concurrency = min(self.width, len(tasks))
         # With several jobs, other tables may be using the cluster too.
-        sharing = self.width if options.jobs > 1 else concurrency
+        sharing = self.width if (options.jobs or 1) > 1 else concurrency
         share: Any = options.rate_limit and options.rate_limit / max(sharing, 1)
         options = replace(options, engine=None, jobs=1, rate_limit=share)
         works = [

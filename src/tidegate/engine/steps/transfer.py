@@ -9,11 +9,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING
 
-from tidegate.model.changes import Chunk, Rows, moved_to_front
+from tidegate.model.changes import Batches, Chunk, Rows, moved_to_front
 from tidegate.plans.schema_mapping import SchemaMapping
 from tidegate.runtime import failpoints, memory
 from tidegate.runtime.streams import size_of, unless_empty
 from tidegate.sql.target import Transaction
+from tidegate.values.typed import needs_no_text
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -54,11 +55,19 @@ def send(
             if some_chunks := unless_empty(chunks):
                 target.write_chunks(relation, columns, counted(some_chunks))
     else:
-        with closing(rows.batches()) as batches:
+        with closing(_batches(rows, mapping, target)) as batches:
             if some_batches := unless_empty(batches):
                 target.write(relation, mapping.staged, fitted(some_batches))
     memory.check()
     return sent
+
+
+def _batches(rows: Rows, mapping: SchemaMapping, target: Transaction) -> Batches:
+    if not (rows.typed_batches and target.takes_typed_batches):
+        return rows.batches()
+    pairs = enumerate(zip(rows.columns, mapping.staged, strict=True))
+    positions = {at for at, (read, staged) in pairs if needs_no_text(read.type, staged.type)}
+    return rows.typed_batches(positions)
 
 
 def stage(

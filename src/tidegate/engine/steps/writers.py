@@ -41,6 +41,8 @@ class TableWriter(ABC):
         self._advance = advance
         self._ready = ready
         self._rows = run.mapping.rows(snapshot, run.plan.table, _rows_to_read(run, changes))
+        if not changes.is_full:  # for a few rows, a decoder takes longer to start than it saves
+            self._rows = replace(self._rows, typed_batches=None)
 
     @abstractmethod
     def stage(self) -> None:

@@ -13,6 +13,7 @@ from collections.abc import Generator
 from contextlib import closing
 from typing import TYPE_CHECKING
 
+from tidegate.backends.postgres.copy import BINARY_END, BINARY_START
 from tidegate.backends.postgres.dialect import PostgresDialect
 from tidegate.backends.postgres.log import publication
 from tidegate.backends.postgres.log.publication import Facts
@@ -25,8 +26,6 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 FIRST_VERSION = 140000  # whose `pgoutput` has the option
-_COPY_START = b"PGCOPY\n\xff\r\n\0" + bytes(8)
-_COPY_END = b"\xff\xff"
 _NULL = b"\xff\xff\xff\xff"
 _BIGINT_LENGTH = (8).to_bytes(4)
 
@@ -78,10 +77,10 @@ def _encoded(batches: Batches) -> Generator[Chunk, None, None]:
         for batch in batches:
             if not has_started:
                 has_started = True
-                yield Chunk(_COPY_START, rows=0)
+                yield Chunk(BINARY_START, rows=0)
             yield Chunk(_rows(batch), rows=len(batch))
     if has_started:
-        yield Chunk(_COPY_END, rows=0)
+        yield Chunk(BINARY_END, rows=0)
 
 
 def _rows(batch: pa.RecordBatch) -> pa.Buffer:

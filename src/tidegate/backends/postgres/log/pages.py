@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from importlib import import_module
+from itertools import groupby
+from operator import itemgetter
 from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec import Struct
@@ -27,6 +29,7 @@ _COMMIT = ord("C")
 _RELATION = ord("R")
 _TRUNCATE = ord("T")
 _MOST_WAITING = 2 * BATCH_BYTES  # bytes of unparsed messages, over all tables
+_head = itemgetter(slice(5))  # a message's letter, and the oid of a row's table
 _parser = ThreadPoolExecutor(1, "tidegate-parse")
 
 
@@ -74,8 +77,8 @@ class _TableBuffer:
     latest: int = -1
     shape: RelationMessage | None = None  # of the messages that wait to be parsed
     messages: list[bytes] = field(default_factory=list)
-    lsns: list[int] = field(default_factory=list)
-    times: list[int] = field(default_factory=list)
+    lsns: array[int] = field(default_factory=lambda: array("q"))
+    times: array[int] = field(default_factory=lambda: array("q"))
 
 
 def _oids(table: Table) -> frozenset[bytes]:
@@ -133,53 +136,65 @@ class Pages:
             return
         from tidegate.backends.postgres.log import pgoutput
 
-        # Local names are faster than attributes in the loop below.
-        lsn = self._lsn
-        time = self._time
-        buffers_by_oid = self._buffers_by_oid
-        shapes = self._shapes
-        last_commits = self._last_commits
-        for message in messages:
-            letter = message[0]
+        for head, group in groupby(messages, _head):
+            letter = head[0]
             if letter in _ROWS:
-                if lsn < self.reached:  # a peek repeats the messages of earlier peeks
-                    continue
-                oid = message[1:5]
-                last_commits[oid] = lsn
-                for buffer in buffers_by_oid.get(oid, ()):
-                    if buffer.shape is not shapes[oid]:
-                        self._parse(buffer)
-                        buffer.shape = shapes[oid]
-                    buffer.messages.append(message)
-                    buffer.lsns.append(lsn)
-                    buffer.times.append(time)
-            elif letter == _BEGIN:
-                lsn, time, xid = pgoutput.begin(message)
-                if lsn >= self.reached:
-                    self._lsns.append(lsn)
-                    self._xids.append(xid)
-                    self._times.append(time)
-            elif letter == _COMMIT:
-                self.reached = max(self.reached, lsn + 1)
-            elif letter == _RELATION:
-                shape = pgoutput.relation(message)
-                shapes[message[1:5]] = next(
-                    (known for known in shapes.values() if known == shape), shape
-                )
-            elif letter == _TRUNCATE and lsn >= self.reached:
-                for oid in pgoutput.truncated(message):
-                    last_commits[oid] = lsn
-                    for buffer in buffers_by_oid.get(oid, ()):
-                        self._parse(buffer)
-                        buffer.pages.append(Page(lsn, lsn, time))
-                        buffer.latest = lsn
-        self._lsn = lsn
-        self._time = time
+                self._add_rows(head[1:], list(group))
+                continue
+            for message in group:
+                if letter == _BEGIN:
+                    self._begin(*pgoutput.begin(message))
+                elif letter == _COMMIT:
+                    self.reached = max(self.reached, self._lsn + 1)
+                elif letter == _RELATION:
+                    self._add_shape(head[1:], pgoutput.relation(message))
+                elif letter == _TRUNCATE:
+                    self._add_truncate(pgoutput.truncated(message))
         self._waiting += sum(map(len, messages)) + 100 * len(messages)
         if self._waiting > _MOST_WAITING:
             for buffer in self._buffers.values():
                 self._parse(buffer)
             self._waiting = 0
+
+    @property
+    def _is_repeated(self) -> bool:
+        """Whether the transaction at hand was received before. A peek repeats earlier peeks."""
+        return self._lsn < self.reached
+
+    def _begin(self, lsn: int, time: int, xid: int) -> None:
+        self._lsn = lsn
+        self._time = time
+        if not self._is_repeated:
+            self._lsns.append(lsn)
+            self._xids.append(xid)
+            self._times.append(time)
+
+    def _add_shape(self, oid: bytes, shape: RelationMessage) -> None:
+        """Equal shapes become one object, which is quick to compare."""
+        equal_shapes = (known for known in self._shapes.values() if known == shape)
+        self._shapes[oid] = next(equal_shapes, shape)
+
+    def _add_rows(self, oid: bytes, messages: list[bytes]) -> None:
+        if self._is_repeated:
+            return
+        self._last_commits[oid] = self._lsn
+        for buffer in self._buffers_by_oid.get(oid, ()):
+            if buffer.shape is not self._shapes[oid]:
+                self._parse(buffer)
+                buffer.shape = self._shapes[oid]
+            buffer.messages += messages
+            buffer.lsns += array("q", [self._lsn]) * len(messages)
+            buffer.times += array("q", [self._time]) * len(messages)
+
+    def _add_truncate(self, oids: list[bytes]) -> None:
+        if self._is_repeated:
+            return
+        for oid in oids:
+            self._last_commits[oid] = self._lsn
+            for buffer in self._buffers_by_oid.get(oid, ()):
+                self._parse(buffer)
+                buffer.pages.append(Page(self._lsn, self._lsn, self._time))
+                buffer.latest = self._lsn
 
     def _parse(self, buffer: _TableBuffer) -> None:
         if not buffer.messages:
@@ -206,8 +221,8 @@ class Pages:
         )
         buffer.latest = buffer.lsns[-1]
         buffer.messages = []
-        buffer.lsns = []
-        buffer.times = []
+        buffer.lsns = array("q")
+        buffer.times = array("q")
 
     def latest(self) -> dict[TableName, int]:
         """Return the LSN of each table's last commit, even if only a part of it has arrived."""

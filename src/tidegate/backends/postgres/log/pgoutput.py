@@ -7,12 +7,14 @@ from __future__ import annotations
 
 import json
 import struct
+from array import array
 from collections.abc import Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Struct
 
+from tidegate.backends.postgres.cutting import Cutter, indices, int32
 from tidegate.model.changes import DELETE, MOVED, UPSERT
 
 BEFORE = "b"  # a row as it was before the update that follows it, which is then MOVED
@@ -49,16 +51,8 @@ def begin(message: bytes) -> tuple[int, int, int]:
     return lsn, since_2000 + 946_684_800_000_000, xid
 
 
-def _int(number: int) -> pa.Scalar:
-    return pa.scalar(number, pa.int32())
-
-
 def _is(octets: pa.Array, letter: str) -> pa.Array:
     return pc.equal(octets, pa.scalar(ord(letter), pa.uint8()))
-
-
-def _indices(size: int) -> pa.Array:
-    return pc.cumulative_sum(pa.repeat(_int(1), size), start=_int(-1))
 
 
 class _Tuples(Struct, frozen=True):
@@ -73,15 +67,9 @@ def _tuples(octets: pa.Array, at: pa.Array, width: int, longest: int, is_binary:
     Each value is `n` for NULL, `u` for unchanged, or `t` with four bytes of length and the text.
     A binary value has `b` instead. It keeps its length in front, since COPY needs that too.
     """
-    size = len(at)
-    halves = _indices(2 * size)
-    interleaved = pc.add(
-        pc.shift_right(halves, _int(1)), pc.multiply(pc.bit_wise_and(halves, _int(1)), _int(size))
-    )
-    evens = pc.shift_left(halves[:size], _int(1))
-    no_index = pa.scalar(None, pa.int32())
-    length_offsets = [_int(place) for place in range(5 - (longest.bit_length() + 7) // 8, 5)]
-    marker_bytes, length_bytes, header_bytes, byte_bits = map(_int, (1, 4, 5, 8))
+    cutter = Cutter(octets.buffers()[1], len(at))
+    length_offsets = [int32(place) for place in range(5 - (longest.bit_length() + 7) // 8, 5)]
+    marker_bytes, length_bytes, header_bytes, byte_bits = map(int32, (1, 4, 5, 8))
     value_type = pa.binary() if is_binary else pa.string()
     values = []
     unchanged = []
@@ -96,12 +84,7 @@ def _tuples(octets: pa.Array, at: pa.Array, width: int, longest: int, is_binary:
         at = pc.if_else(is_absent, starts, pc.add(pc.add(at, header_bytes), length))
         if not is_binary:
             starts = pc.if_else(is_absent, starts, pc.add(starts, length_bytes))
-        # The buffer is cut at each value's start and end; every second piece is then a value.
-        offsets = pa.concat_arrays([starts, at]).take(interleaved).buffers()[1]
-        pieces = pa.Array.from_buffers(
-            value_type, 2 * size - 1, [None, offsets, octets.buffers()[1]]
-        )
-        values.append(pieces.take(pc.if_else(is_absent, no_index, evens)))
+        values.append(cutter.cut(starts, at, is_absent, value_type))
         unchanged.append(is_unchanged)
     return _Tuples(values, unchanged, at)
 
@@ -120,8 +103,8 @@ def _unchanged_names(masks: Sequence[pa.Array], names: Sequence[str], size: int)
 
 def rows(
     messages: list[bytes],
-    lsns: Sequence[int],
-    times: Sequence[int],
+    lsns: array[int],
+    times: array[int],
     shape: RelationMessage,
     is_binary: bool,
 ) -> pa.RecordBatch:
@@ -133,10 +116,13 @@ def rows(
     octets = pa.Array.from_buffers(pa.uint8(), data.size, [None, data])
     starts = pa.Array.from_buffers(pa.int32(), size, [None, offsets])
     letter = octets.take(starts)
-    has_two_tuples = pc.and_not(_is(letter, "U"), _is(octets.take(pc.add(starts, _int(5))), "N"))
-    first = _tuples(octets, pc.add(starts, _int(8)), len(shape.names), longest, is_binary)
+    has_two_tuples = pc.and_not(_is(letter, "U"), _is(octets.take(pc.add(starts, int32(5))), "N"))
+    first = _tuples(octets, pc.add(starts, int32(8)), len(shape.names), longest, is_binary)
     kinds = pc.if_else(has_two_tuples, BEFORE, pc.if_else(_is(letter, "D"), DELETE, UPSERT))
-    stamps = [pa.array(numbers, pa.int64()) for numbers in (lsns, times)]
+    stamps = [
+        pa.Array.from_buffers(pa.int64(), size, [None, pa.py_buffer(numbers)])
+        for numbers in (lsns, times)
+    ]
     names = [*HEAD, *(f"c{number}" for number in range(len(shape.names)))]
     batch = pa.record_batch(
         [*stamps, kinds, _unchanged_names(first.unchanged, shape.names, size), *first.values], names
@@ -146,7 +132,7 @@ def rows(
 
     second = _tuples(
         octets,
-        pc.add(first.ends.filter(has_two_tuples), _int(3)),
+        pc.add(first.ends.filter(has_two_tuples), int32(3)),
         len(shape.names),
         longest,
         is_binary,
@@ -158,7 +144,7 @@ def rows(
         values[number] = pc.if_else(unchanged[number], old, values[number])
         unchanged[number] = pc.and_(unchanged[number], pc.is_null(old))
     count = has_two_tuples.true_count
-    places = _indices(size)
+    places = indices(size)
     head = [
         *(stamp.filter(has_two_tuples) for stamp in stamps),
         pa.repeat(MOVED, count),

@@ -7,6 +7,7 @@ import struct
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
+from itertools import accumulate, pairwise
 
 from tidegate.backends.postgres import copy, lost_sessions
 from tidegate.backends.postgres.connection import Connection
@@ -21,8 +22,7 @@ Messages = list[bytes]
 _STATUS = struct.Struct(">cQQQq?")
 _DATA = ord("w")
 _DATA_HEADER = 25
-_COPY_HEADER = 19
-_ROW_HEADER = 6
+_ROW_HEADER = 6  # the number of values in a row of COPY, and the length of the first
 
 
 class Stream:
@@ -149,18 +149,11 @@ def peek(
             f"SELECT data FROM pg_logical_slot_peek_binary_changes('{slot_to_read}', '{shown(until)}',"
             f" NULL, {options})"
         )
-        at = _COPY_HEADER
-        length_at = struct.Struct(">2xI").unpack_from
-        with closing(copy.read_binary(connection, rows)) as chunks:
+        with closing(copy.read_binary_rows(connection, rows)) as chunks:
             for chunk in chunks:
-                messages = []
                 data = bytes(chunk.data)
-                for _ in range(chunk.rows):
-                    start = at + _ROW_HEADER
-                    at = start + length_at(data, at)[0]
-                    messages.append(data[start:at])
-                yield messages
-                at = 0
+                bounds = pairwise(accumulate(chunk.sizes, initial=chunk.start))
+                yield [data[start + _ROW_HEADER : end] for start, end in bounds]
         after = slots.find(connection, slot_to_read)
         if slot_to_read != name:
             slots.drop(connection, slot_to_read)
