@@ -48,6 +48,7 @@ def parse_arguments():
         action="append",
         help="rows of a table in scale; repeatable (--rows, and ten times that)",
     )
+    add("--kill", action="store_true", help="in scale, kill each first load halfway and resume it")
     add("--runs", type=int, default=500, help="runs in creep (%(default)s)")
     add("--tables", type=int, default=200, help="tables in many_tables (%(default)s)")
     add("--shards", type=int, default=500, help="shards in shards (%(default)s)")
@@ -101,6 +102,7 @@ def prepare(arguments, suites):
         arguments.runs,
         arguments.tables,
         arguments.shards,
+        arguments.kill,
     )
 
 
@@ -154,6 +156,8 @@ def main():
             print(f"{name} took {time.monotonic() - began:.0f} s", file=sys.stderr)
             if not cases:
                 continue
+            if name == "scale" and arguments.kill:
+                name = "scale, killed"  # it has a table of its own
             records[name] = report.records(cases)
             print(f"\n## {name}\n\n{suite.__doc__}\n\n{report.markdown(records[name])}", flush=True)
             if arguments.json:  # after each suite, so that a later failure does not lose this one

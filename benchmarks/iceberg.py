@@ -1,11 +1,17 @@
 """An Iceberg target, queried in place: the tests' handle copies each table into memory first."""
 
+from pathlib import Path
+
 import duckdb
 
 from tests.support import iceberg
 
 
 class Iceberg(iceberg.Iceberg):
+    def files(self):
+        tasks = self.table((self.namespace, "orders")).scan().plan_files()
+        return [Path(task.file.file_path.removeprefix("file://")) for task in tasks]
+
     def connect(self):
         """The orders are in the namespace that their tool chose."""
         ((namespace, name),) = (names for names in self.identifiers() if names[-1] == "orders")

@@ -5,6 +5,7 @@ import shlex
 import subprocess
 import sys
 import tempfile
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -43,3 +44,20 @@ def measure(command, folder, env=None):
             raise BenchmarkError(f"{shlex.join(command)}\nexited with {done.returncode}:\n{output}")
         seconds, peak_bytes = map(float, report.read().split())
     return Timing(seconds, peak_bytes / 1e6), done
+
+
+def measure_until(command, folder, is_time):
+    """Run `command` in `folder`, kill it with SIGKILL once `is_time()`, and return its timing."""
+    command = [str(part) for part in command]
+    with tempfile.NamedTemporaryFile("r") as report:
+        timed = [sys.executable, "-I", "-S", STOPWATCH, report.name, *command]
+        with subprocess.Popen(timed, cwd=folder, env=os.environ | NO_TELEMETRY) as process:
+            try:
+                while not is_time():
+                    if process.poll() is not None:
+                        raise BenchmarkError(f"{shlex.join(command)}\nended before it was killed")
+                    time.sleep(1)
+            finally:
+                process.terminate()
+        seconds, peak_bytes = map(float, report.read().split())
+    return Timing(seconds, peak_bytes / 1e6)

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks import environments, orders
-from benchmarks.measure import NO_TELEMETRY, BenchmarkError, measure
+from benchmarks.measure import NO_TELEMETRY, BenchmarkError, measure, measure_until
 from tests.support.command import cli
 from tests.support.host import LOOPBACK
 from tests.support.programs import postgres_bin
@@ -33,6 +33,11 @@ def tidegate(command, source, copy, options=(), env=None):
     reads = [table.get("read") for table in tables]
     audited = sum(table.get("audited", 0) for table in tables)
     return replace(timing, read=None if None in reads else sum(reads), audited=audited)
+
+
+def killed_sync(source, copy, options, is_time):
+    command = [sys.executable, "-m", "tidegate", "sync", source, copy.database, *options]
+    return measure_until(command, copy.folder, is_time)
 
 
 def prepare(source, options):

@@ -20,6 +20,8 @@ from tests.support.databases import Database, DuckDB
 from tests.support.server import PostgresServer
 from tests.support.waiting import wait_for
 
+LAKES = ("delta", "iceberg")
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -31,6 +33,7 @@ class Setup:
     runs: int
     tables: int
     shards: int
+    kills: bool
 
 
 @dataclass(frozen=True)
@@ -48,11 +51,11 @@ class Copy:
     def megabytes(self):
         """On disk.
 
-        Of a Delta table, only the files of its current version: VACUUM removes the others.
+        Of a lake, only the files of its current version: the others are removed in time.
         """
         if self.database.kind == "postgres":
             return self.database.value("SELECT pg_database_size(current_database())") / 1e6
-        files = self.database.files() if self.database.kind == "delta" else [self.database.path]
+        files = self.database.files() if self.database.kind in LAKES else [self.database.path]
         return sum(path.stat().st_size for path in files) / 1e6
 
 

@@ -7,14 +7,17 @@ import json
 import shlex
 from pathlib import Path
 
+import openpyxl
 import pytest
 from uv import find_uv_bin
 
+from tests.backends.mongodb.conftest import mongo, mongo_server  # noqa: F401
 from tests.integrations.test_airflow import Airflow
 from tests.support.compare import assert_same
 from tests.support.environments import ROOT
 from tests.support.installed import build, install, run
 from tests.support.kafka import Topic
+from tests.support.schema_registry import record, registry  # noqa: F401
 
 
 def sync(programs, *arguments):
@@ -79,6 +82,29 @@ def sqlalchemy(programs, fixture):
     assert sync(programs, f"sqlalchemy+{orders.url}".replace(":", "+psycopg:", 1), "copy.db") == 300
 
 
+def mongodb(programs, fixture):
+    source = fixture("mongo")
+    source.db.items.insert_many([{"_id": 1, "n": 1}, {"_id": 2, "n": 2}])
+    assert sync(programs, source, "copy.duckdb", "-t", "items") == 2
+
+
+def avro(programs, fixture):
+    topic = Topic()
+    registry = fixture("registry")
+    encode = registry.avro(record(id="long"))
+    topic.send(None, encode({"id": 1}))
+    options = ("-t", topic.name, "--format", "avro", "--schema-registry", registry.url)
+    assert sync(programs, topic.url, "copy.duckdb", *options) == 1
+
+
+def excel(programs, fixture):
+    workbook = openpyxl.Workbook()
+    for row in (["id", "name"], [1, "Ada"]):
+        workbook.active.append(row)
+    workbook.save("people.xlsx")
+    assert sync(programs, "people.xlsx", "copy.duckdb") == 1
+
+
 def spark(programs, fixture):
     keep_current(
         programs,
@@ -107,7 +133,20 @@ def airflow(programs, fixture):
     assert_same(orders, duck, "orders")
 
 
-JOBS = (core, mysql, kafka, delta, iceberg, clickhouse, sqlalchemy, spark, airflow)
+JOBS = (
+    core,
+    mysql,
+    kafka,
+    delta,
+    iceberg,
+    clickhouse,
+    sqlalchemy,
+    mongodb,
+    avro,
+    excel,
+    spark,
+    airflow,
+)
 
 # For each extra, arguments of Python that stop for the lack of it, their exit code, and a module
 # that it brings.

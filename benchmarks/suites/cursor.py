@@ -1,9 +1,11 @@
-"""Loading by a timestamp cursor, beside dlt and the databases' own tools. Each case but the first
-load is the median of three.
+"""Loading by a timestamp cursor, beside dlt and the databases' own tools.
+
+Each case is the median of three.
 """
 
 from collections import defaultdict
 from functools import partial
+from itertools import product
 
 from benchmarks import tools
 from benchmarks.orders import Change
@@ -37,7 +39,7 @@ def run(trial):
         small: {"duckdb": (FasterThan("dlt", 4),), "postgres": (FasterThan("dlt", 6),)},
         none: {"duckdb": (FasterThan("dlt", 4.5),), "postgres": (FasterThan("dlt", 5.5),)},
     }
-    yield from _step(trial, FIRST_LOAD, "replace", FIRST_LOAD_GOALS)
+    yield from summarise([_first_load(trial) for _ in range(ROUNDS)])
     rounds = defaultdict(list)
     # The default look-back covers every change made here. The short cases find one large change in
     # it, not three.
@@ -46,6 +48,12 @@ def run(trial):
         rounds[change].append(list(_step(trial, str(change), "upsert", goals[change])))
     for repeats in rounds.values():
         yield from summarise(repeats)
+
+
+def _first_load(trial):
+    for tool, target in product(("tidegate", "dlt", UPSERT), trial.setup.targets):
+        trial.discard(tool, target)
+    return list(_step(trial, FIRST_LOAD, "replace", FIRST_LOAD_GOALS))
 
 
 def _step(trial, name, strategy, goals):

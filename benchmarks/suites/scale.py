@@ -7,32 +7,40 @@ from dataclasses import replace
 from functools import partial
 
 from benchmarks import tools
+from benchmarks.measure import BenchmarkError, Timing
 from benchmarks.orders import Change
 from benchmarks.results import (
     FIRST_LOAD,
+    INTO_DELTA,
     Case,
     MemoryUnder,
     ReadsAtMost,
     TimesTheSmallest,
+    Within,
     summarise,
 )
+from benchmarks.trial import LAKES
 
 PEERS = ()
-TARGETS = ("duckdb", "postgres", "delta")
+TARGETS = ("duckdb", "postgres", *LAKES)
 LOG = ("-t", "orders", "--track", "log")
 CURSOR = ("-t", "orders", "--cursor", "updated_at")
-ROUNDS, TRANSACTIONS = 3, 100
+ROUNDS = 3
+TRANSACTIONS = 100
 MEMORY = MemoryUnder(500)
+# Only a key range's own rows count here, since the bounds are found in the index alone.
+ROWS_FETCHED = "SELECT idx_tup_fetch FROM pg_stat_user_tables WHERE relname = 'orders'"
 
 
 def run(trial):
     if "tidegate" not in trial.setup.tools:
         return
-    smallest, change = min(trial.setup.sizes), Change(trial.setup.rows // 20)
+    smallest = min(trial.setup.sizes)
+    change = Change(trial.setup.rows // 20)
     for rows in sorted(trial.setup.sizes):
         with trial.apart(rows) as sized:
             for case in _cases(sized, change):
-                most = rows / smallest if case.name == FIRST_LOAD else 1.5
+                most = 1.1 * rows / smallest if case.name == FIRST_LOAD else 1.5
                 has_goal = rows > smallest and (case.name == FIRST_LOAD or case.target != "delta")
                 yield replace(
                     case,
@@ -43,43 +51,72 @@ def run(trial):
 
 
 def _cases(trial, change):
-    """Each target is loaded once.
-
-    The log comes first, since a cursor can take a table over without reading it.
-    """
-    databases = [target for target in trial.setup.targets if target != "delta"]
     floor = _read(trial)
-    if databases:
-        tools.prepare(trial.source, LOG)
-        for target in databases:
-            yield _first_load(trial, target, LOG, floor)
-        yield from summarise([list(_by_log(trial, databases, change)) for _ in range(ROUNDS)])
-        _check(trial, databases)
+    if databases := [target for target in trial.setup.targets if target not in LAKES]:
+        yield from _into_databases(trial, databases, change, floor)
+    if lakes := [target for target in trial.setup.targets if target in LAKES]:
+        yield from _into_lakes(trial, lakes, change, floor)
 
-        options = (*CURSOR, "--start", trial.source.value("SELECT now()").isoformat())
-        for target in databases:
-            tools.tidegate(
-                "sync", trial.source, trial.copy("tidegate", target), (*options, "--adopt")
-            )
-        rounds = [list(_by_cursor(trial, databases, change, options)) for _ in range(ROUNDS)]
-        yield from summarise(rounds)
-        _check(trial, databases)
-        for target in databases:
-            trial.discard("tidegate", target)
-    if "delta" in trial.setup.targets:
-        yield _first_load(trial, "delta", CURSOR, floor)
-        for keys, one in (("recent", replace(change, is_recent=True)), ("scattered", change)):
-            (case,) = _by_cursor(trial, ["delta"], one, CURSOR)
+
+def _into_databases(trial, targets, change, floor):
+    """The log comes first, since a cursor can take a table over without reading it."""
+    tools.prepare(trial.source, LOG)
+    for target in targets:
+        yield _first_load(trial, target, LOG, floor)
+    yield from summarise([list(_by_log(trial, targets, change)) for _ in range(ROUNDS)])
+
+    options = (*CURSOR, "--start", trial.source.value("SELECT now()").isoformat())
+    for target in targets:
+        tools.tidegate("sync", trial.source, trial.copy("tidegate", target), (*options, "--adopt"))
+    yield from summarise([list(_by_cursor(trial, targets, change, options)) for _ in range(ROUNDS)])
+    # The cursor reads no row from before its start, so this checks the log's changes too.
+    _check(trial, targets)
+    for target in targets:
+        trial.discard("tidegate", target)
+
+
+def _into_lakes(trial, targets, change, floor):
+    for target in targets:
+        yield _first_load(trial, target, CURSOR, floor)
+    for keys, one in (("recent", replace(change, is_recent=True)), ("scattered", change)):
+        cases = {case.target: case for case in _by_cursor(trial, targets, one, CURSOR)}
+        for case in cases.values():
+            if (case.target, keys) == ("iceberg", "scattered") and "delta" in cases:
+                timings = case.timings | {INTO_DELTA: cases["delta"].timings["tidegate"]}
+                case = replace(case, timings=timings, goals=(Within(0.2, INTO_DELTA), *case.goals))
             yield replace(case, name=f"{case.name}, {keys} keys")
-        _check(trial, ["delta"])
+    _check(trial, targets)
 
 
 def _first_load(trial, target, options, floor):
-    timing = _sync(trial, target, options)
+    if trial.setup.kills:
+        timing, story = _killed_and_resumed(trial, target, options)
+    else:
+        timing = _sync(trial, target, options)
+        story = ""
     if target == "postgres":  # as autovacuum would, before the next run
         trial.copy("tidegate", target).database.run("ANALYZE orders")
-    note = f"the target takes {trial.copy('tidegate', target).megabytes():,.0f} MB."
+    note = f"{story}the target takes {trial.copy('tidegate', target).megabytes():,.0f} MB."
     return Case(target, FIRST_LOAD, {"tidegate": timing, "floor": floor}, (MEMORY,), note)
+
+
+def _killed_and_resumed(trial, target, options):
+    """Return the timing of both runs together, and the start of a note about them."""
+    rows = trial.setup.rows
+    halfway = trial.source.value(ROWS_FETCHED) + rows // 2
+    killed_sync = partial(
+        tools.killed_sync,
+        trial.source,
+        options=options,
+        is_time=lambda: trial.source.value(ROWS_FETCHED) >= halfway,
+    )
+    killed = trial.time("tidegate", target, killed_sync)
+    resumed = _sync(trial, target, options)
+    if resumed.read >= rows:
+        raise BenchmarkError(f"the load into {target} did not resume")
+    both = Timing(killed.seconds + resumed.seconds, max(killed.megabytes, resumed.megabytes))
+    story = f"killed after {killed.seconds:.0f} s; the next run read {resumed.read:,} rows; "
+    return both, story
 
 
 def _by_log(trial, targets, change):

@@ -1,5 +1,6 @@
 """A run with no change over many shards of one table, beside one over a single shard."""
 
+from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 
 from benchmarks import orders, tools
@@ -19,13 +20,22 @@ def run(trial):
     sizes = {"tidegate": trial.setup.shards, ONE_TABLE: 1}
     sources = {side: _source(trial, shards) for side, shards in sizes.items()}
 
+    keys = product(sizes, TRACKERS, trial.setup.targets)
+    copies = {
+        (side, tracker, target): trial.copy(f"{side}, {tracker}", target)
+        for side, tracker, target in keys
+    }
+
     def sync(side, tracker, target):
-        copy = trial.copy(f"{side}, {tracker}", target)
+        copy = copies[side, tracker, target]
         return tools.tidegate("sync", sources[side].url, copy, (*SHARDS, *TRACKERS[tracker]))
 
+    with ThreadPoolExecutor(2) as pool:  # the first loads are not timed
+        first_loads = pool.map(lambda key: sync(*key), copies)
+        for (side, *_), timing in zip(copies, first_loads, strict=True):
+            require_read(timing, sizes[side] * ROWS)
+
     for target, tracker in product(trial.setup.targets, TRACKERS):
-        for side, shards in sizes.items():  # the first loads are not timed
-            require_read(sync(side, tracker, target), shards * ROWS)
         name = f"{trial.setup.shards} shards, {tracker}"
         rounds = [
             {side: require_read(sync(side, tracker, target), 0) for side in sizes}

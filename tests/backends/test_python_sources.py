@@ -42,6 +42,15 @@ def test_an_iterator_that_is_needed_twice_deletes_nothing(lite):
     with pytest.raises(tidegate.LoadError, match="only once"):
         sync(iter(rows), lite, into="items", key="id", cursor="at")
 
+    class Stream:
+        reader = pa.Table.from_pylist(rows).to_reader()
+
+        def __arrow_c_stream__(self, requested_schema=None):
+            return self.reader.__arrow_c_stream__(requested_schema)
+
+    with pytest.raises(tidegate.LoadError, match="only once"):
+        sync(Stream(), lite, into="items", key="id", cursor="at")
+
 
 def test_a_dictionary_is_read_as_a_pipeline_file(lite_source, lite, monkeypatch):
     lite_source.run("CREATE TABLE a (id INTEGER PRIMARY KEY, secret); INSERT INTO a VALUES (1, 2)")

@@ -264,6 +264,7 @@ def test_a_lap_compares_each_row_once_and_takes_its_span(source, target, key, la
 
 @pytest.mark.parametrize("key", KEYS)
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.in_turn
 def test_any_missed_change_or_damage_is_mended_within_one_lap(lite_source, duck, key, seed, large):
     dice = random.Random(f"{key} {seed}")
     sync(make_items(lite_source, key=key), duck, **CURSOR)

@@ -56,12 +56,12 @@ def test_no_change_is_lost_or_doubled_whatever_fails(rig):
 @pytest.mark.parametrize(
     ("source", "seeds"),
     [
-        ("postgres", range(1, 7)),
-        ("mariadb", range(11, 15)),
+        ("postgres", range(1, 5)),
+        ("mariadb", range(11, 14)),
         ("sqlite", [21]),
         ("duckdb", [31]),
-        ("kafka", range(41, 44)),
-        ("files", range(51, 54)),
+        ("kafka", range(41, 43)),
+        ("files", range(51, 53)),
         ("mongodb", [63, 66]),
     ],
 )

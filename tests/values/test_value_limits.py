@@ -112,6 +112,7 @@ NARROWER = [
 
 
 @pytest.mark.parametrize("chosen_by", ["option", "table"])
+@pytest.mark.in_turn
 def test_a_narrower_type_takes_what_fits_and_fails_by_name_on_the_rest(pg, target, chosen_by):
     place = 3 + ["postgres", "duckdb", "sqlite"].index(target.kind)
     cases = [(*case[:3], case[place]) for case in NARROWER if case[place]]
@@ -189,6 +190,7 @@ def test_nul_in_a_list_bound_for_postgres_fails_by_name(duck_source, pg_target):
     assert_fails_by_name(duck_source, pg_target, "notes")
 
 
+@pytest.mark.in_turn
 def test_a_generated_column_arrives_as_a_plain_one(source, target):
     stored = "" if source.kind == "duckdb" else "STORED"
     source.run(

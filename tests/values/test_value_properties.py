@@ -11,6 +11,8 @@ import random
 import struct
 import uuid
 
+import pytest
+
 from tests.support.command import changes, sync
 from tests.support.samples import Sample, Sql, assert_exact, create, fill
 
@@ -131,6 +133,7 @@ def generate(kind, draw):
     return chosen
 
 
+@pytest.mark.in_turn
 def test_generated_values_arrive_exactly_at_first_and_as_updates(server, source, target):
     draw = random.Random(f"{SEED} {source.kind} {target.kind}")
     create(source, generate(source.kind, draw))

@@ -84,6 +84,7 @@ def test_awkward_values_in_the_log_widen_their_columns(pg, target):
 
 
 @pytest.mark.parametrize("keys", [KEYS, RESPELLED_KEYS], ids=["plain", "respelled"])
+@pytest.mark.in_turn
 def test_keys_of_many_types_find_their_rows(pg, target, keys):
     names = ", ".join(f"k{number}" for number in range(len(keys)))
     columns = ", ".join(f"k{number} {type}" for number, type in enumerate(keys))

@@ -58,6 +58,7 @@ def assert_all_same(source, target):
 
 @each_tracker
 @pytest.mark.parametrize("knows_primary", [False, True], ids=["alone", "with_primary"])
+@pytest.mark.in_turn
 def test_a_slow_row_arrives_from_a_standby(standby, primary, lite, how, knows_primary):
     reader = primary.reader_url()
     replica = reader.replace(str(standby.primary.port), str(standby.port))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 from tidegate.errors import LoadError
@@ -43,14 +43,17 @@ def holds_rows(source: object) -> bool:
 
 def endpoint_of_rows(rows: object) -> Endpoint:
     was_read = False
+    # An Arrow stream with no length, unlike a table, may end with its first reading too.
+    is_stream = hasattr(rows, "__arrow_c_stream__") and not isinstance(rows, Sized)
+    is_one_shot = is_stream or isinstance(rows, Iterator)
 
     def give_rows() -> object:
         nonlocal was_read
         # A second reading would give no rows, and so delete those of the target.
-        if was_read and isinstance(rows, Iterator):
+        if was_read and is_one_shot:
             raise LoadError(
-                "The rows are needed a second time, but an iterator can be read only once. Pass a"
-                " list, an Arrow table or a function.",
+                "The rows are needed a second time, but a stream or iterator can be read only once."
+                " Pass a list, an Arrow table or a function.",
                 "source_failed",
             )
         was_read = True

@@ -159,7 +159,9 @@ def has_triggers(connection: Connection, names: Sequence[TableName]) -> bool:
 def describe(connection: Connection, name: TableName) -> Table | None:
     """A run asks this for each table, and the queries take longer to plan than to run."""
     of_table = _TABLE.format(wanted="(0, $1::name, $2::name)")
-    found = connection.query_prepared(of_table, _dialect.text(name.schema), _dialect.text(name.name))
+    found = connection.query_prepared(
+        of_table, _dialect.text(name.schema), _dialect.text(name.name)
+    )
     if not found:
         return None
     ((_, *facts),) = found
