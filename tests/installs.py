@@ -90,10 +90,10 @@ def mongodb(programs, fixture):
 
 def avro(programs, fixture):
     topic = Topic()
-    registry = fixture("registry")
-    encode = registry.avro(record(id="long"))
+    schemas = fixture("registry")
+    encode = schemas.avro(record(id="long"))
     topic.send(None, encode({"id": 1}))
-    options = ("-t", topic.name, "--format", "avro", "--schema-registry", registry.url)
+    options = ("-t", topic.name, "--format", "avro", "--schema-registry", schemas.url)
     assert sync(programs, topic.url, "copy.duckdb", *options) == 1
 
 
