@@ -60,7 +60,7 @@ def kafka(programs, fixture):
     topic, duck = Topic(), fixture("duck")
     for id in range(2):
         topic.send({"id": id}, {"n": id})
-        assert sync(programs, topic.url, duck, "-t", topic.name) == 1
+        assert sync(programs, topic.url, duck, "-t", topic.name, "--key", "id") == 1
     assert duck.rows(f"SELECT id, n FROM {topic.name} ORDER BY id") == [(0, 0), (1, 1)]
 
 
@@ -205,8 +205,7 @@ def test_the_command_that_a_missing_extra_gives_installs_it(
         *(one.format(pg=orders, port=server.port, here=Path.cwd()) for one in arguments),
         code=code,
     )
-    label = "with uv: " if installer == "uv" else "run: "
-    program, *advised = shlex.split(said.rpartition(label)[2].splitlines()[0])
+    program, *advised = shlex.split(said.rpartition("Anywhere, run: ")[2].splitlines()[0])
     assert program == ("uv" if installer == "uv" else str(python))
     run(find_uv_bin() if installer == "uv" else program, *advised)
     run(python, "-c", f"import importlib.util; assert importlib.util.find_spec({module!r})")

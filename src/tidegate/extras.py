@@ -6,10 +6,11 @@ import re
 import shlex
 import sys
 from importlib.metadata import PackageNotFoundError, distribution
+from importlib.util import find_spec
 
 
 def install_command(extra: str) -> str | None:
-    """Return the command for pip and for uv, or None if tidegate runs without being installed.
+    """Return the command, or None if tidegate runs without being installed.
 
     It names the extra's packages, not tidegate: the clone or wheel may be gone, a git URL may hold
     a token, and no package index has the project.
@@ -24,6 +25,6 @@ def install_command(extra: str) -> str | None:
     ]
     if not packages:
         return None
-    with_pip = shlex.join([sys.executable, "-m", "pip", "install", *packages])
-    with_uv = shlex.join(["uv", "pip", "install", "--python", sys.executable, *packages])
-    return f"{with_pip}\nOr with uv: {with_uv}"
+    if find_spec("pip"):
+        return shlex.join([sys.executable, "-m", "pip", "install", *packages])
+    return shlex.join(["uv", "pip", "install", "--python", sys.executable, *packages])

@@ -597,6 +597,13 @@ def test_what_cannot_be_prepared_is_refused_with_nothing_changed(pg, lite_source
     assert shape(pg) == before and not Path("missing.db").exists()
 
 
+def test_two_entries_of_one_table_print_its_script_once(pg):
+    pg.run(PLAIN)
+    tables = "{t: {cursor: changed}, history: {table: t, cursor: changed, mode: scd2}}"
+    Path("tidegate.yaml").write_text(f"source: {pg}\ntarget: copy.db\ntables: {tables}\n")
+    assert cli("prepare").stdout.count("CREATE TRIGGER") == 1
+
+
 def test_each_table_of_a_pipeline_file_gets_what_its_own_tracker_needs(pg):
     pg.run(f"{PLAIN}; CREATE TABLE u (id int); CREATE TABLE w (id int)")
     tables = "{t: {cursor: changed}, u: {track: log}, w: {}}"

@@ -58,5 +58,5 @@ def test_a_missing_extra_gives_a_command_that_needs_no_clone(programs, lite_sour
     packages = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
         "optional-dependencies"
     ]["delta"]
-    advised = shlex.split(said.partition("with uv: ")[2].splitlines()[0])
+    advised = shlex.split(said.partition("Anywhere, run: ")[2].splitlines()[0])
     assert advised == ["uv", "pip", "install", "--python", str(programs / "python"), *packages]

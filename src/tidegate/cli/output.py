@@ -203,16 +203,20 @@ def _terminated(statement: str) -> str:
 
 def _print_script(tables: Sequence[TablePreparation]) -> None:
     """Print the SQL with all other text as comments, so that it can be piped to the database."""
-    for table in tables:
-        if table.sql or not table.error:
-            if table.applied:
-                state = "applied"
-            elif table.sql:
-                state = "to run, by hand or with --apply"
-            else:
-                state = "nothing to do"
-            print(printable(f"-- {table.label} ({table.track}): {state}"))
-            print("".join(map(_terminated, table.sql)), end="", flush=True)
+    parts = [_script_of(table) for table in tables if table.sql or not table.error]
+    # Several entries of a pipeline file may need the same of one source table.
+    print("".join(dict.fromkeys(parts)), end="", flush=True)
+
+
+def _script_of(table: TablePreparation) -> str:
+    if table.applied:
+        state = "applied"
+    elif table.sql:
+        state = "to run, by hand or with --apply"
+    else:
+        state = "nothing to do"
+    heading = printable(f"-- {table.label} ({table.track}): {state}")
+    return f"{heading}\n{''.join(map(_terminated, table.sql))}"
 
 
 def print_forgotten(tables: Sequence[TableStatus]) -> None:
