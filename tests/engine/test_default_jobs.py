@@ -20,14 +20,15 @@ def jobs_of(pg, monkeypatch):
     each = Runner.each
 
     def noting_width(runner, items, work, jobs):
-        widths.append(jobs)
+        widths.append(min(jobs, len(items)))
         return each(runner, items, work, jobs)
 
     monkeypatch.setattr(Runner, "each", noting_width)
 
     def run(command, source, target, **options):
+        widths.clear()
         assert command(str(source), str(target), **options).status == "ok"
-        return widths[-1]
+        return max(widths)
 
     return run
 
@@ -41,11 +42,24 @@ def test_four_tables_load_and_verify_at_once_between_servers(pg, pg_target, jobs
 
 @pytest.mark.parametrize(
     "options",
-    [{"jobs": 1}, {"tables": NAMES[:3]}, {"after": "SELECT 1"}, {"transform": "FROM changes"}],
+    [
+        {"jobs": 1},
+        {"tables": NAMES[:3]},
+        {"verify": True},
+        {"after": "SELECT 1"},
+        {"transform": "FROM changes"},
+    ],
     ids=lambda options: next(iter(options)),
 )
 def test_some_options_keep_one_table_at_a_time(pg, pg_target, jobs_of, options):
     assert jobs_of(tidegate.sync, pg, pg_target, **options) == 1
+
+
+def test_large_tables_are_compared_one_at_a_time(pg, pg_target, jobs_of, monkeypatch):
+    tidegate.sync(pg.url, pg_target.url)
+    monkeypatch.setattr("tidegate.plans.text_digests.MOST_ROWS", 4)
+
+    assert jobs_of(tidegate.verify, pg, pg_target) == 1
 
 
 def test_a_target_in_this_process_takes_one_table_at_a_time(pg, duck, jobs_of):

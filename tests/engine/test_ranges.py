@@ -373,9 +373,11 @@ def test_a_killed_command_shows_as_loading_and_can_be_forgotten(pg, duck):
 
 
 def test_a_table_with_no_key_and_no_row_addresses_says_that_it_cannot_resume(lite_source, duck):
-    make_items(lite_source, 100, "none")
-    for name in ("rowid", "_rowid_", "oid"):
-        lite_source.run(f"ALTER TABLE items ADD {name} INTEGER")
+    make_items(lite_source, 100, "none", table="plain")
+    lite_source.run(
+        "CREATE TABLE items AS SELECT id AS rowid, shelf AS _rowid_, qty AS oid FROM plain;"
+        " DROP TABLE plain"
+    )
     load = run("sync", lite_source, duck, **SMALL)
     assert [warning.code for warning in load.warnings] == ["not_resumable"]
     assert_same(lite_source, duck, "items")

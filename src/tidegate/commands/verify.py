@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Sequence
 from contextlib import closing
+from datetime import UTC, datetime
 from functools import partial
 
 from msgspec.structs import replace
@@ -15,6 +16,7 @@ from tidegate.commands.publishing import keep_published
 from tidegate.commands.sources import Visit, of_removed_source, visit_sources
 from tidegate.commands.unloaded_tables import never_loaded
 from tidegate.config.pipeline import Pipeline, read_call
+from tidegate.engine.audit.progress import AuditState
 from tidegate.engine.jobs import jobs_for
 from tidegate.engine.loaded_tables import (
     kept_position,
@@ -45,6 +47,7 @@ from tidegate.options.call import Call
 from tidegate.options.definitions import VerifyOptions
 from tidegate.options.masks import require_secret
 from tidegate.planning.start import begin
+from tidegate.plans import text_digests
 from tidegate.plans.table_run import TableRun
 from tidegate.runtime.events import emit
 from tidegate.runtime.progress import Progress
@@ -78,14 +81,10 @@ def _verify_source(progress: Progress, pipeline: Pipeline) -> Visit[TableVerific
         for spec in specs:
             require_secret(spec.options.mask)
         progress.expect(len(specs))
-        work = partial(_repair if repairs else _check, runner, progress)
-        jobs = jobs_for(runner, specs)
         if repairs:
-            outcomes = keep_published(
-                runner, lambda: each_table(runner, specs, lambda spec: spec, work, jobs)
-            )
+            outcomes = keep_published(runner, partial(_repair_all, runner, progress, specs))
         else:
-            outcomes = runner.each(specs, work, jobs)
+            outcomes = _check_all(runner, progress, states, specs)
         outcomes = [
             of_shard((_with_all_columns(state, report), error), state.shard)
             for state, (report, error) in zip(states, outcomes, strict=True)
@@ -98,6 +97,31 @@ def _verify_source(progress: Progress, pipeline: Pipeline) -> Visit[TableVerific
     if not runner.interrupted and pipeline.target not in runner.given_up:
         _record(pipeline, states, outcomes)
     return [*outcomes, *lacking], runner.interrupted
+
+
+def _check_all(
+    runner: Runner, progress: Progress, states: Sequence[State], specs: Sequence[TableSpec]
+) -> list[Outcome[TableVerification]]:
+    """Without `--jobs`, only small tables are compared at once. A large one takes much memory."""
+    work = partial(_check, runner, progress)
+    are_small = [_was_small(state) for state in states]
+    small = [spec for spec, is_small in zip(specs, are_small, strict=True) if is_small]
+    large = [spec for spec, is_small in zip(specs, are_small, strict=True) if not is_small]
+    of_small = iter(runner.each(small, work, jobs_for(runner, small)))
+    of_large = iter(runner.each(large, work, runner.options.jobs or 1))
+    return [next(of_small if is_small else of_large) for is_small in are_small]
+
+
+def _was_small(state: State) -> bool:
+    rows = AuditState.of(state.details, datetime.now(UTC)).lap.rows
+    return rows is not None and rows <= text_digests.MOST_ROWS
+
+
+def _repair_all(
+    runner: Runner, progress: Progress, specs: Sequence[TableSpec]
+) -> list[Outcome[TableVerification]]:
+    jobs = min(runner.options.jobs or 1, runner.connections.target().writers)
+    return each_table(runner, specs, lambda spec: spec, partial(_repair, runner, progress), jobs)
 
 
 def _loaded_from_source(runner: Runner, pipeline: Pipeline, states: list[State]) -> list[State]:

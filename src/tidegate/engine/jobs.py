@@ -30,6 +30,8 @@ def _default_jobs(runner: Runner, specs: Sequence[TableSpec]) -> int:
     runs_user_code = any(spec.options.after or spec.options.transform for spec in specs)
     if len(names) < _FEWEST_TABLES or runs_user_code or run.follow or run.engine:
         return 1
+    if run.verify:  # the comparison of a large table takes much memory
+        return 1
     try:
         target = runner.connections.target()
         for database in (target, runner.connections.source()):

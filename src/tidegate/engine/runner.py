@@ -282,7 +282,7 @@ class Runner:
         self._pairs += [ConnectionPair(self) for _ in range(workers - len(self._pairs))]
         unstarted = [
             (connections, threading.Lock(), threading.Event())
-            for connections in self._pairs[: len(items)]
+            for connections in self._pairs[:workers]
         ]
         done_events = [done for _, _, done in unstarted]
         while True:
