@@ -27,4 +27,5 @@ def reach(step: str) -> None:
     assert step in STEPS or step in RANGE_STEPS
     name, _, action = os.environ.get("TIDEGATE_FAILPOINT", "").partition(":")
     if name == step:
-        os.kill(os.getpid(), signal.SIGSTOP if action == "pause" else signal.SIGKILL)
+        # Sent to the process, a SIGSTOP may go to another thread while this one runs on.
+        signal.raise_signal(signal.SIGSTOP if action == "pause" else signal.SIGKILL)
