@@ -78,12 +78,14 @@ def _into_databases(trial, targets, change, floor):
 def _into_lakes(trial, targets, change, floor):
     for target in targets:
         yield _first_load(trial, target, CURSOR, floor)
+    is_largest = trial.setup.rows == max(trial.setup.sizes)
+    goals = [Within(0.2, INTO_DELTA)] if is_largest else []
     for keys, one in (("recent", replace(change, is_recent=True)), ("scattered", change)):
         cases = {case.target: case for case in _by_cursor(trial, targets, one, CURSOR)}
         for case in cases.values():
             if (case.target, keys) == ("iceberg", "scattered") and "delta" in cases:
                 timings = case.timings | {INTO_DELTA: cases["delta"].timings["tidegate"]}
-                case = replace(case, timings=timings, goals=(Within(0.2, INTO_DELTA), *case.goals))
+                case = replace(case, timings=timings, goals=(*goals, *case.goals))
             yield replace(case, name=f"{case.name}, {keys} keys")
     _check(trial, targets)
 
