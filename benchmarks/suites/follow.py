@@ -75,11 +75,13 @@ def _case(source, looks):
         Holds("99% visible within 1 s", high <= 1),
         Holds("balances always agree", agreed == len(looks)),
     )
-    note = (
-        f"{len(starts) / SECONDS:,.0f} transactions a second; delay {median:.2f} s at the median,"
-        f" {high:.2f} s at the 99th percentile and {delays[-1]:.2f} s at most; balances agreed at"
-        f" {agreed} of {len(looks)} looks."
-    )
-    return Case(
-        "postgres", f"pgbench, {CLIENTS} clients, {SECONDS} s", {"tidegate": None}, goals, note
-    )
+    figures = {
+        "Transactions a second": round(len(starts) / SECONDS),
+        "Median delay, ms": round(1000 * median),
+        "99th percentile, ms": round(1000 * high),
+        "Longest, ms": round(1000 * delays[-1]),
+        "Looks": len(looks),
+        "Looks at which the balances agreed": agreed,
+    }
+    name = f"pgbench, {CLIENTS} clients, {SECONDS} s"
+    return Case("postgres", name, {"tidegate": None}, goals, figures=figures)
