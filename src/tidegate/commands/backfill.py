@@ -11,6 +11,7 @@ from tidegate.commands.log_catch_up import require_same_reading
 from tidegate.commands.publishing import keep_published
 from tidegate.commands.sources import Visit, visit_sources
 from tidegate.config.pipeline import Pipeline, read_call
+from tidegate.engine.jobs import stated_jobs
 from tidegate.engine.loaded_tables import (
     kept_position,
     pick_loaded,
@@ -63,7 +64,7 @@ def _backfill_source(
         ]
         for spec in specs:
             require_secret(spec.options.mask)
-        jobs = min(runner.options.jobs or 1, runner.connections.target().writers)
+        jobs = stated_jobs(runner)
         work = partial(_load, runner, options, progress)
         loaded = keep_published(
             runner, lambda: each_table(runner, specs, lambda spec: spec, work, jobs)

@@ -17,7 +17,7 @@ from tidegate.commands.sources import Visit, of_removed_source, visit_sources
 from tidegate.commands.unloaded_tables import never_loaded
 from tidegate.config.pipeline import Pipeline, read_call
 from tidegate.engine.audit.progress import AuditState
-from tidegate.engine.jobs import jobs_for
+from tidegate.engine.jobs import jobs_for, stated_jobs
 from tidegate.engine.loaded_tables import (
     kept_position,
     pick_loaded,
@@ -108,7 +108,7 @@ def _check_all(
     small = [spec for spec, is_small in zip(specs, are_small, strict=True) if is_small]
     large = [spec for spec, is_small in zip(specs, are_small, strict=True) if not is_small]
     of_small = iter(runner.each(small, work, jobs_for(runner, small)))
-    of_large = iter(runner.each(large, work, runner.options.jobs or 1))
+    of_large = iter(runner.each(large, work, stated_jobs(runner)))
     return [next(of_small if is_small else of_large) for is_small in are_small]
 
 
@@ -120,8 +120,8 @@ def _was_small(state: State) -> bool:
 def _repair_all(
     runner: Runner, progress: Progress, specs: Sequence[TableSpec]
 ) -> list[Outcome[TableVerification]]:
-    jobs = min(runner.options.jobs or 1, runner.connections.target().writers)
-    return each_table(runner, specs, lambda spec: spec, partial(_repair, runner, progress), jobs)
+    work = partial(_repair, runner, progress)
+    return each_table(runner, specs, lambda spec: spec, work, stated_jobs(runner))
 
 
 def _loaded_from_source(runner: Runner, pipeline: Pipeline, states: list[State]) -> list[State]:

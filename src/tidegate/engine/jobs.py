@@ -16,7 +16,15 @@ _SPARE_CONNECTIONS = 32
 
 
 def jobs_for(runner: Runner, specs: Sequence[TableSpec]) -> int:
-    jobs = runner.options.jobs or _default_jobs(runner, specs)
+    return _within_writers(runner, runner.options.jobs or _default_jobs(runner, specs))
+
+
+def stated_jobs(runner: Runner) -> int:
+    """For work that takes one table at a time, unless `--jobs` says otherwise."""
+    return _within_writers(runner, runner.options.jobs or 1)
+
+
+def _within_writers(runner: Runner, jobs: int) -> int:
     if runner.access != "write":
         return jobs
     target = runner.attempt(runner.connections, runner.connections.target)
